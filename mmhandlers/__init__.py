@@ -1,0 +1,1 @@
+"""One Inference Endpoints handler for multimodal models."""

@@ -1,0 +1,127 @@
+"""Settings: MMHANDLERS_<NAME> from the environment, else mmhandlers.json in the model folder."""
+
+import difflib
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    DirectoryPath,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    ValidationError,
+    field_validator,
+)
+from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
+
+from mmhandlers.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+PREFIX = "MMHANDLERS_"
+SETTINGS_FILE = "mmhandlers.json"
+MB = 1_000_000
+
+# Names that the host and the hand-written handlers use. A prefixed variable wins over them.
+UNPREFIXED = {"task": "TASK", "trust_remote_code": "HF_TRUST_REMOTE_CODE"}
+DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+
+
+class Settings(BaseSettings):
+    """Everything an operator can set. docs/settings.md explains each field."""
+
+    model_config = SettingsConfigDict(
+        env_prefix=PREFIX, env_ignore_empty=True, frozen=True, str_strip_whitespace=True, allow_inf_nan=False
+    )
+
+    task: str | None = None
+    model_id: str | None = None
+    device: str = "auto"
+    dtype: Literal["auto", "bfloat16", "float16", "float32"] = "auto"
+    trust_remote_code: bool = False
+    max_pixels: PositiveInt | None = None
+    pdf_dpi: PositiveInt = 200
+
+    batch_size: PositiveInt = 32
+    batch_tokens: PositiveInt = 32_768
+
+    fetch_urls: bool = True
+    fetch_timeout: PositiveFloat = 30
+    max_redirects: NonNegativeInt = 5
+    allowed_media_hosts: Annotated[tuple[str, ...], NoDecode] = ()
+    allowed_media_dir: DirectoryPath | None = None
+
+    # Limits on one file.
+    max_file_bytes: PositiveInt = 200 * MB
+    max_image_pixels: PositiveInt = 250_000_000
+    # Limits on a whole request.
+    max_request_bytes: PositiveInt = 1_000 * MB
+    max_request_pixels: PositiveInt = 4_000_000_000
+    max_pages: PositiveInt = 500
+    max_seconds: PositiveFloat = 7_200
+    max_frames: PositiveInt = 2_048
+    max_items: PositiveInt = 1_024
+    max_files: PositiveInt = 2_048
+    max_json_depth: PositiveInt = 32
+    max_text_chars: PositiveInt = 2_000_000
+    max_output_tokens: PositiveInt = 32_768
+    request_timeout: PositiveFloat = 900
+
+    @field_validator("allowed_media_hosts", mode="before")
+    @classmethod
+    def _split_hosts(cls, value: Any) -> Any:
+        return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def _spell_dtype(cls, value: Any) -> str:
+        name = str(value).strip().lower().removeprefix("torch.")
+        return DTYPE_SPELLINGS.get(name, name)
+
+
+def load_settings(folder: Path, **overrides: Any) -> Settings:
+    """Read the settings for a model folder; `overrides` win over every other source."""
+    unprefixed = {name: os.environ.get(variable, "").strip() for name, variable in UNPREFIXED.items()}
+    if unprefixed["task"].lower() == "custom":  # what the host's successor sets for every custom handler
+        del unprefixed["task"]
+    values = {
+        **_read_file(folder / SETTINGS_FILE),
+        **{name: value for name, value in unprefixed.items() if value},
+        **EnvSettingsSource(Settings)(),
+        **{name: value for name, value in overrides.items() if value is not None},
+    }
+    for variable in os.environ:
+        name = variable.removeprefix(PREFIX).lower()
+        if variable.startswith(PREFIX) and name not in Settings.model_fields:
+            logger.warning("%s is not a setting and is ignored. %s", variable, _suggest(name))
+    try:
+        return Settings(**values)
+    except ValidationError as error:
+        problems = (_describe(str(problem["loc"][0]), problem["msg"]) for problem in error.errors())
+        raise StartupError(" ".join(problems)) from None
+
+
+def _read_file(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        return {}
+    try:
+        values = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise StartupError(f"{path} is not valid JSON: {error}.") from None
+    if not isinstance(values, dict):
+        raise StartupError(f'{path} must hold an object, such as {{"task": "ocr"}}.')
+    return {name.lower(): value for name, value in values.items() if value is not None}
+
+
+def _describe(name: str, problem: str) -> str:
+    if name not in Settings.model_fields:
+        return f"'{name}' in {SETTINGS_FILE} is not a setting. {_suggest(name)}"
+    return f"Invalid setting {PREFIX}{name.upper()} ('{name}' in {SETTINGS_FILE}): {problem}."
+
+
+def _suggest(name: str) -> str:
+    nearest = difflib.get_close_matches(name, Settings.model_fields, n=1, cutoff=0)[0]
+    return f"The nearest one is '{nearest}' ({PREFIX}{nearest.upper()})."
