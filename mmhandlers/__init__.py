@@ -1,1 +1,38 @@
-"""One Inference Endpoints handler for multimodal models."""
+"""One Inference Endpoints handler for multimodal models. Public: the names below and mmhandlers.tasks."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from mmhandlers.errors import (
+    DeadlineError,
+    InferenceError,
+    InputError,
+    LimitError,
+    MediaError,
+    MMHandlersError,
+    StartupError,
+)
+from mmhandlers.stack import check_stack
+
+if TYPE_CHECKING:
+    from mmhandlers.endpoint import EndpointHandler
+
+__version__ = "0.1.0"
+__all__ = [
+    "DeadlineError",
+    "EndpointHandler",
+    "InferenceError",
+    "InputError",
+    "LimitError",
+    "MMHandlersError",
+    "MediaError",
+    "StartupError",
+]
+
+
+def __getattr__(name: str) -> Any:
+    # Imported on first use, so that a failed install is named before an ImportError can hide it.
+    if name != "EndpointHandler":
+        raise AttributeError(f"module 'mmhandlers' has no attribute {name!r}")
+    check_stack()
+    return import_module("mmhandlers.endpoint").EndpointHandler

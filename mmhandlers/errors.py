@@ -23,3 +23,7 @@ class MediaError(InputError):
 
 class LimitError(InputError):
     """The request is past a limit on size or time."""
+
+
+class DeadlineError(LimitError):
+    """The request ran out of time."""

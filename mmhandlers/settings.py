@@ -46,7 +46,7 @@ class Settings(BaseSettings):
     pdf_dpi: PositiveInt = 200
 
     batch_size: PositiveInt = 32
-    batch_tokens: PositiveInt = 32_768
+    batch_tokens: PositiveInt = 8_192
 
     fetch_urls: bool = True
     fetch_timeout: PositiveFloat = 30
@@ -82,13 +82,13 @@ class Settings(BaseSettings):
         return DTYPE_SPELLINGS.get(name, name)
 
 
-def load_settings(folder: Path, **overrides: Any) -> Settings:
+def load_settings(folder: Path | None, **overrides: Any) -> Settings:
     """Read the settings for a model folder; `overrides` win over every other source."""
     unprefixed = {name: os.environ.get(variable, "").strip() for name, variable in UNPREFIXED.items()}
     if unprefixed["task"].lower() == "custom":  # what the host's successor sets for every custom handler
         del unprefixed["task"]
     values = {
-        **_read_file(folder / SETTINGS_FILE),
+        **(_read_file(folder / SETTINGS_FILE) if folder else {}),
         **{name: value for name, value in unprefixed.items() if value},
         **EnvSettingsSource(Settings)(),
         **{name: value for name, value in overrides.items() if value is not None},
@@ -118,7 +118,7 @@ def _read_file(path: Path) -> dict[str, Any]:
 
 def _describe(name: str, problem: str) -> str:
     if name not in Settings.model_fields:
-        return f"'{name}' in {SETTINGS_FILE} is not a setting. {_suggest(name)}"
+        return f"'{name}' is not a setting. {_suggest(name)}"
     return f"Invalid setting {PREFIX}{name.upper()} ('{name}' in {SETTINGS_FILE}): {problem}."
 
 

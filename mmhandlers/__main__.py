@@ -1,0 +1,5 @@
+import sys
+
+from mmhandlers.cli.main import main
+
+sys.exit(main())

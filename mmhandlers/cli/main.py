@@ -1,0 +1,31 @@
+"""Parse the command line and report errors. Commands import torch only once they run."""
+
+import argparse
+import logging
+import sys
+from collections.abc import Sequence
+
+from mmhandlers import __version__
+from mmhandlers.cli import run
+from mmhandlers.errors import MMHandlersError
+
+COMMANDS = (run,)
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="mmhandlers", description="Run and deploy multimodal models.")
+    parser.add_argument("--version", action="version", version=f"mmhandlers {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for command in COMMANDS:
+        command.add_to(commands)
+    arguments = parser.parse_args(argv)
+    logging.basicConfig(format="%(levelname)s %(message)s")
+    logging.getLogger("mmhandlers").setLevel(logging.INFO)
+    try:
+        return arguments.execute(arguments)
+    except MMHandlersError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return INTERRUPTED

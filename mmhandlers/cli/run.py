@@ -1,0 +1,108 @@
+"""mmhandlers run: answer one request."""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import mmhandlers
+from mmhandlers.errors import InputError
+
+EXAMPLES = """examples:
+  mmhandlers run --model HuggingFaceTB/SmolVLM-256M-Instruct --image cat.jpg --text "What is it?"
+  mmhandlers run --model openai/whisper-tiny --audio memo.m4a
+  mmhandlers run --task ocr --model ./my-model request.json
+"""
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="answer one request and print the reply as JSON",
+        description="Answer one request and print the reply as JSON.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "body", nargs="?", help="a file with the JSON body; - or nothing reads standard input"
+    )
+    parser.add_argument("--task", help="default: TASK, else what the model's files say")
+    parser.add_argument("--model", default="", help="a folder or a Hub name; default: the task's own model")
+    parser.add_argument("--image", action="append", help="an image or PDF, as a file or URL; may be repeated")
+    parser.add_argument("--audio", help="a recording, as a file or URL")
+    parser.add_argument("--video", help="a video, as a file or URL")
+    parser.add_argument("--text", help="the prompt, the question, or the text to embed")
+    parser.add_argument(
+        "-o",
+        "--option",
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="a request option, such as max_pixels=262144",
+    )
+    parser.set_defaults(execute=execute)
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    body = _body(arguments)  # before the model, so that a mistyped name fails at once
+    reply = mmhandlers.EndpointHandler(arguments.model, task=arguments.task)(body)
+    sys.stdout.buffer.write(json.dumps(reply, ensure_ascii=False).encode() + b"\n")
+    entries = reply if isinstance(reply, list) else [reply]
+    return int(any(isinstance(entry, dict) and "error" in entry for entry in entries))
+
+
+def _body(arguments: argparse.Namespace) -> Any:
+    images = [_media(name) for name in arguments.image or ()]
+    fields = {
+        "image": images[0] if len(images) == 1 else images,
+        "audio": arguments.audio and _media(arguments.audio),
+        "video": arguments.video and _media(arguments.video),
+        "text": arguments.text,
+    }
+    item = {name: value for name, value in fields.items() if value}
+    if item and arguments.body:
+        raise InputError("Give a JSON body, or --image, --audio, --video and --text, not both.")
+    body = {"inputs": item} if item else _read_json(arguments.body or "-")
+    options = dict(_option(text) for text in arguments.option)
+    if not options:
+        return body
+    body = body if isinstance(body, dict) else {"inputs": body}
+    own = body.get("parameters") or {}
+    return body | {"parameters": own | options if isinstance(own, dict) else own}
+
+
+def _option(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise InputError("Invalid --option: write it as NAME=VALUE, such as max_new_tokens=64.")
+    return name.strip().replace("-", "_"), value
+
+
+def _media(name: str) -> str | bytes:
+    """A file named here is the user's own, so it is read without the guard on paths in requests."""
+    return name if name.lower().startswith(("http://", "https://", "data:")) else _read(name)
+
+
+def _read(name: str) -> bytes:
+    try:
+        content = Path(name).expanduser().read_bytes()
+    except OSError as error:
+        raise InputError(f"Could not read {name[:200]}: {error.strerror}.") from None
+    if not content:
+        raise InputError(f"{name} is empty.")
+    return content
+
+
+def _read_json(name: str) -> Any:
+    if name == "-" and sys.stdin.isatty():
+        raise InputError("Nothing to answer: give --image, --audio, --video or --text, or a JSON body.")
+    where = "Standard input" if name == "-" else name
+    try:
+        return json.loads(sys.stdin.buffer.read() if name == "-" else _read(name))
+    except UnicodeDecodeError:
+        raise InputError(f"{where} is not Unicode text. Save the JSON body as UTF-8.") from None
+    except json.JSONDecodeError as error:
+        raise InputError(f"{where} is not valid JSON: {error}. It should hold one request body.") from None
+    except RecursionError:
+        raise InputError(f"{where} is nested too deeply to be a request body.") from None

@@ -1,0 +1,1 @@
+"""Run prompts on a model: batching, decoding, stopping, caches and recovery."""

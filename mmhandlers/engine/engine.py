@@ -1,0 +1,92 @@
+"""The one thread that owns the model, and what it does when a batch fails."""
+
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from typing import Protocol
+
+import torch
+
+from mmhandlers.engine.plain import PlainRunner
+from mmhandlers.engine.row import Row
+from mmhandlers.errors import MMHandlersError
+from mmhandlers.failures import own_error
+from mmhandlers.models.base import Model, Prompt
+from mmhandlers.models.jobs import Result
+from mmhandlers.settings import Settings
+
+logger = logging.getLogger(__name__)
+
+
+class Runner(Protocol):
+    active: list[Row]  # taken from the queue and not yet let go
+
+    def step(self, waiting: deque[Row], most_rows: int) -> None: ...
+
+    def reset(self) -> None:
+        """Let go of every row, and of the memory held for them."""
+
+
+class Engine:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self.model = model
+        self.batch_size = settings.batch_size
+        self.runner: Runner = PlainRunner(model, settings.batch_tokens)
+        self._arrived: list[Row] = []
+        self._is_draining = False
+        self._lock = threading.Lock()
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="mmhandlers-engine")
+
+    def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]:
+        """Queue prompts together, from any thread. A future ends with a result or one of our errors."""
+        rows = [Row(self.model, prompt, check_wanted) for prompt in prompts]
+        with self._lock:
+            self._arrived += rows
+            if not self._is_draining:
+                self._is_draining = True
+                self._thread.submit(self._drain)
+        return [row.future for row in rows]
+
+    def _drain(self) -> None:
+        waiting: deque[Row] = deque()
+        most_rows = self.batch_size
+        while True:
+            with self._lock:
+                waiting = deque(row for row in (*waiting, *self._arrived) if row.still_wanted())
+                self._arrived = []
+                if not waiting and not self.runner.active:
+                    self._is_draining = False
+                    return
+            if error := self._step(waiting, most_rows):
+                most_rows = self._recover(error, waiting, most_rows)
+
+    def _step(self, waiting: deque[Row], most_rows: int) -> MMHandlersError | None:
+        try:
+            with torch.inference_mode():
+                self.runner.step(waiting, most_rows)
+        except Exception as error:
+            return own_error(error)  # returned, so that the failed step's tensors are freed before the next
+        return None
+
+    def _recover(self, error: MMHandlersError, waiting: deque[Row], most_rows: int) -> int:
+        """Try again in smaller batches, until the row that fails is alone. Returns the new batch size."""
+        rows = [row for row in self.runner.active if not row.done]
+        was_alone = len(self.runner.active) <= 1
+        if not self.runner.active and waiting:  # it failed before it had taken a row
+            rows = [waiting.popleft()]
+        self.runner.reset()
+        if torch.cuda.is_initialized():
+            with suppress(RuntimeError):  # a broken CUDA context must not end this thread
+                torch.cuda.empty_cache()
+        if was_alone:
+            for row in rows:
+                row.fail(error)
+            return most_rows
+        logger.warning("A batch of %d failed; trying again in halves.", len(rows))
+        for row in reversed(rows):
+            row.restart()
+            waiting.appendleft(row)
+        return max(1, len(rows) // 2)

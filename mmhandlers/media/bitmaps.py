@@ -1,0 +1,137 @@
+"""Open and decode image files with Pillow."""
+
+import io
+import struct
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from PIL import (
+    AvifImagePlugin,
+    BmpImagePlugin,
+    GifImagePlugin,
+    Image,
+    ImageFile,
+    JpegImagePlugin,
+    PngImagePlugin,
+    PpmImagePlugin,
+    TiffImagePlugin,
+    WebPImagePlugin,
+)
+from pillow_heif import HeifImageFile
+
+from mmhandlers.errors import LimitError, MediaError
+from mmhandlers.media.budget import Budget
+from mmhandlers.media.failures import damaged
+from mmhandlers.media.pixels import NARROW_SPAN, from_deep, upright_rgb
+from mmhandlers.media.sniff import image_format
+
+# Called directly: Image.open knows formats that start programs, and its global pixel limit is below ours.
+# The JPEG class reads only the main picture of an MPO, and the HEIF class starts at the primary one.
+READERS: dict[str, Callable[[io.BytesIO], ImageFile.ImageFile]] = {
+    "JPEG": JpegImagePlugin.JpegImageFile,
+    "PNG": PngImagePlugin.PngImageFile,
+    "WEBP": WebPImagePlugin.WebPImageFile,
+    "GIF": GifImagePlugin.GifImageFile,
+    "BMP": BmpImagePlugin.BmpImageFile,
+    "TIFF": TiffImagePlugin.TiffImageFile,
+    "PNM": PpmImagePlugin.PpmImageFile,
+    "AVIF": AvifImagePlugin.AvifImageFile,
+    "HEIF": HeifImageFile,
+}
+SUBFILE_TYPE, THUMBNAIL_OR_MASK = 254, 0b101  # a TIFF tag, and its bits for pictures that are not pages
+OTHER_BYTE = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
+KEY_SCALES = {"L;2": 85, "L;4": 17}
+
+UNKNOWN = (
+    "the file is not an image or document in a supported format. "
+    "Send JPEG, PNG, WebP, GIF, BMP, TIFF, PNM, HEIC, AVIF or PDF."
+)
+
+
+@dataclass(frozen=True)
+class TiffPage:
+    offset: int
+    size: tuple[int, int]
+
+
+def open_bitmap(data: bytes, budget: Budget) -> ImageFile.ImageFile:
+    """Read an image's header, and none of its pixels."""
+    name = image_format(data)
+    if name is None:
+        raise MediaError(UNKNOWN)
+    # For an animation, these readers fill a canvas while they open.
+    if name == "PNG":
+        if data[12:16] != b"IHDR":
+            raise MediaError(damaged("image"))
+        budget.check_picture(*struct.unpack_from(">II", data, 16))
+    elif name == "GIF":
+        budget.check_picture(*struct.unpack_from("<HH", data, 6))
+    try:
+        return READERS[name](io.BytesIO(data))
+    except Image.DecompressionBombError:
+        raise LimitError(
+            f"the picture has more pixels than the {name} decoder takes, whatever "
+            "MMHANDLERS_MAX_IMAGE_PIXELS allows. Send a smaller one, or a JPEG."
+        ) from None
+
+
+def tiff_pages(image: TiffImagePlugin.TiffImageFile, budget: Budget) -> Iterator[TiffPage]:
+    while True:
+        budget.check_time()
+        alone = not image.is_animated
+        if alone or not image.tag_v2.get(SUBFILE_TYPE, 0) & THUMBNAIL_OR_MASK:
+            yield TiffPage(image.tag_v2.offset or 0, image.size)
+        if not image.tag_v2.next:
+            return
+        image.seek(image.tell() + 1)
+
+
+def decode_bitmap(data: bytes, budget: Budget, page: TiffPage | None = None) -> Image.Image:
+    """Decode an image file, or one page of a TIFF, to upright RGB."""
+    image = open_page(data, budget, page)
+    layout = _layout(image)
+    if layout in KEY_SCALES and "transparency" in image.info:  # Pillow scales the pixels but not the key
+        image.info["transparency"] = image.info["transparency"] % 256 * KEY_SCALES[layout]
+    image.load()
+    if layout in OTHER_BYTE and ("transparency" in image.info or _is_narrow(image)):
+        image = _with_low_bytes(image, open_page(data, budget, page))
+    return upright_rgb(image)
+
+
+def open_page(data: bytes, budget: Budget, page: TiffPage | None) -> ImageFile.ImageFile:
+    image = open_bitmap(data, budget)
+    if page and isinstance(image, TiffImagePlugin.TiffImageFile):
+        if page.offset != image.tag_v2.offset:
+            # Jump there: a seek by number reads every page before it, for each page.
+            image._frame_pos.append(page.offset)
+            image.seek(1)
+        budget.check_picture(*image.size)
+        image.im = Image.new(image.mode, image._tile_size, None).im  # else load() applies Pillow's limit
+    return image
+
+
+def _layout(image: ImageFile.ImageFile) -> str:
+    """Pillow's name for how the file stores a pixel."""
+    if image.format not in ("PNG", "TIFF") or not image.tile:
+        return ""
+    arguments = image.tile[0].args
+    return str(arguments[0] if isinstance(arguments, tuple) else arguments)
+
+
+def _is_narrow(image: Image.Image) -> bool:
+    extrema = np.array(image.getextrema())
+    return bool(extrema.max() - extrema.min() < 255 * NARROW_SPAN)
+
+
+def _with_low_bytes(high: Image.Image, low: ImageFile.ImageFile) -> Image.Image:
+    """Pillow keeps the high byte of 16-bit colour. Reading it in the other byte order gives the low one."""
+    layout = OTHER_BYTE[_layout(low)]
+    low.tile = [
+        tile._replace(args=(layout, *tile.args[1:]) if isinstance(tile.args, tuple) else layout)
+        for tile in low.tile
+    ]
+    values = np.asarray(high).astype(np.uint16) << 8 | np.asarray(low)
+    image = from_deep(values, high.info.get("transparency"))
+    image.info = {key: value for key, value in high.info.items() if key != "transparency"}
+    return image

@@ -1,0 +1,58 @@
+"""Open audio and video files with FFmpeg, confined to their own bytes and to common formats."""
+
+import io
+from collections.abc import Collection, Iterator
+
+import av
+from av.container import InputContainer
+from av.stream import Disposition, Stream
+
+from mmhandlers.errors import MediaError
+from mmhandlers.media.budget import Budget
+from mmhandlers.media.failures import failing_as
+
+# No playlists (hls, dash, concat): they name other files.
+FORMATS = ("wav", "w64", "aiff", "caf", "flac", "ogg", "mp3", "aac", "amr", "mov", "matroska", "avi", "gif")
+AUDIO_CODECS = (
+    *("aac", "ac3", "eac3", "alac", "amrnb", "amrwb", "libopencore_amrnb", "libopencore_amrwb", "flac"),
+    *("mp2", "mp2float", "mp3", "mp3float", "opus", "libopus", "vorbis", "libvorbis"),
+    *("adpcm_ima_wav", "adpcm_ms", "gsm_ms", "pcm_alaw", "pcm_mulaw", "pcm_u8", "pcm_s8"),
+    *(f"pcm_{sample}{order}" for sample in ("s16", "s24", "s32", "f32", "f64") for order in ("le", "be")),
+)
+VIDEO_CODECS = (
+    *("h264", "hevc", "vp8", "vp9", "av1", "libdav1d", "mpeg4", "msmpeg4", "msmpeg4v2", "h263"),
+    *("mpeg1video", "mpeg2video", "mjpeg", "prores", "theora", "gif", "rawvideo"),
+)
+
+
+def open_container(data: bytes, unknown: str, probe_with: Collection[str] = ()) -> InputContainer:
+    """Open a file, or raise MediaError(unknown). Only the decoders in `probe_with` may run meanwhile."""
+    options = {
+        "format_whitelist": ",".join(FORMATS),
+        "protocol_whitelist": "none",
+        "codec_whitelist": ",".join(probe_with) or "none",
+    }
+    with failing_as(unknown):
+        return av.open(io.BytesIO(data), "r", options=options, metadata_errors="replace")
+
+
+def video_stream(container: InputContainer) -> av.VideoStream | None:
+    """The first stream of moving pictures, which cover art is not."""
+    return next((s for s in container.streams.video if not s.disposition & Disposition.attached_pic), None)
+
+
+def is_supported(stream: Stream) -> bool:
+    return stream.codec_context is not None and stream.codec_context.name in (*AUDIO_CODECS, *VIDEO_CODECS)
+
+
+def check_codec(stream: Stream, advice: str) -> None:
+    if not is_supported(stream):
+        raise MediaError(f"the file's {stream.type} codec is not supported. Convert it to {advice}.")
+
+
+def packets(container: InputContainer, stream: Stream, budget: Budget) -> Iterator[av.Packet]:
+    """The stream's packets, without the empty ones that would tell a decoder to finish."""
+    for packet in container.demux(stream):
+        budget.check_time()
+        if packet.size:
+            yield packet

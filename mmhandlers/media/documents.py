@@ -1,0 +1,136 @@
+"""Every still picture as a document of pages: a photo has one, a PDF or a TIFF may have many."""
+
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from PIL import Image
+from PIL.TiffImagePlugin import TiffImageFile
+
+from mmhandlers.errors import MediaError
+from mmhandlers.media import bitmaps, pdf
+from mmhandlers.media.budget import Budget, Resource
+from mmhandlers.media.failures import damaged, failing_as
+from mmhandlers.media.pixels import upright_rgb
+from mmhandlers.media.sniff import is_pdf
+
+ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # in the others, further pictures are not frames
+PAGE_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(-)\s*([0-9]{1,9})?\s*)?")
+
+_load_lock = threading.Lock()  # one lazy PIL image may stand in several items of a batch
+
+
+@dataclass(frozen=True)
+class Document:
+    """A file whose headers passed the limits. It holds no pixels."""
+
+    numbers: tuple[int, ...]  # the selected pages, from 1, in the order asked
+    page_count: int
+    paged: bool
+    animated: bool
+    _draw: Callable[[int, int | None], Image.Image]
+    _budget: Budget
+    _charges: list[tuple[Resource, int]]
+
+    def render(self, number: int, max_pixels: int | None = None) -> Image.Image:
+        """One page as upright RGB over white. `max_pixels` bounds a PDF page; bitmaps keep their size."""
+        if not 1 <= number <= self.page_count:
+            raise _no_such_page(number, self.page_count)
+        self._budget.check_time()
+        try:
+            with failing_as(damaged("image")):
+                return self._draw(number, max_pixels)
+        except MediaError:
+            charges, self._charges[:] = self._charges[:], []
+            for charge in charges:  # the header promised what the file does not hold
+                self._budget.refund(*charge)
+            raise
+
+
+def open_document(
+    data: bytes | Image.Image, budget: Budget, *, pages: str | None = None, password: str | None = None
+) -> Document:
+    """Check an image, TIFF or PDF against the limits, from its headers alone."""
+    budget.check_time()
+    with failing_as(damaged("image")):
+        if isinstance(data, Image.Image):
+            if data.format == "TIFF" and getattr(data, "is_animated", False):
+                raise MediaError("a PIL image shows one page of a multi-page TIFF. Send the file's bytes.")
+            return _single(data, partial(_from_pil, data), pages, budget)
+        if is_pdf(data):
+            count = pdf.count_pages(data, password, budget)
+            draw = partial(pdf.render_page, data, password, budget)
+            return _paged(select_pages(pages, count, budget), count, draw, budget)
+        image = bitmaps.open_bitmap(data, budget)
+        if isinstance(image, TiffImageFile):
+            return _open_tiff(data, image, pages, budget)
+        return _single(image, partial(bitmaps.decode_bitmap, data, budget), pages, budget)
+
+
+def select_pages(pages: str | None, count: int, budget: Budget) -> tuple[int, ...]:
+    """The numbers in a selection such as "1-3,7" or "5-", each once, in the order asked."""
+    numbers: dict[int, None] = {}
+    for part in dict.fromkeys((pages if pages and pages.strip() else "1-").split(",")):
+        budget.check_time()
+        match = PAGE_RANGE.fullmatch(part) if len(part) < 100 else None
+        if not match:
+            raise MediaError("'pages' is not a list of page numbers and ranges. Write it like \"1-3,7\".")
+        first = int(match[1])
+        last = int(match[3] or count) if match[2] else first
+        for number in (first, last):
+            if not 1 <= number <= count:
+                raise _no_such_page(number, count)
+        if first > last:
+            raise MediaError(f"the range {first}-{last} in 'pages' runs backwards. Write {last}-{first}.")
+        if count > 1:
+            budget.check("pages", max(len(numbers), last - first + 1))
+        numbers.update(dict.fromkeys(range(first, last + 1)))
+    return tuple(numbers)
+
+
+def _single(
+    image: Image.Image, decode: Callable[[], Image.Image], pages: str | None, budget: Budget
+) -> Document:
+    numbers = select_pages(pages, 1, budget)
+    if not image.width or not image.height:
+        raise MediaError("the image has no pixels. Send one of at least 1 x 1.")
+    budget.check_picture(*image.size)
+    with _load_lock:
+        animated = image.format in ANIMATED_FORMATS and bool(getattr(image, "is_animated", False))
+    pixels = image.width * image.height
+    budget.spend("pixels", pixels)
+    return Document(numbers, 1, False, animated, lambda *_: decode(), budget, [("pixels", pixels)])
+
+
+def _paged(
+    numbers: tuple[int, ...], count: int, draw: Callable[[int, int | None], Image.Image], budget: Budget
+) -> Document:
+    budget.spend("pages", len(numbers))
+    return Document(numbers, count, True, False, draw, budget, [("pages", len(numbers))])
+
+
+def _open_tiff(data: bytes, image: TiffImageFile, pages: str | None, budget: Budget) -> Document:
+    found: list[bitmaps.TiffPage] = []
+    for page in bitmaps.tiff_pages(image, budget):
+        found.append(page)
+        if not pages and len(found) > 1:
+            budget.check("pages", len(found))
+    if len(found) == 1:
+        decode = partial(bitmaps.decode_bitmap, data, budget, found[0])
+        return _single(bitmaps.open_page(data, budget, found[0]), decode, pages, budget)
+    numbers = select_pages(pages, len(found), budget)
+    for number in numbers:
+        budget.check_picture(*found[number - 1].size)
+    return _paged(numbers, len(found), lambda n, _: bitmaps.decode_bitmap(data, budget, found[n - 1]), budget)
+
+
+def _from_pil(image: Image.Image) -> Image.Image:
+    with _load_lock:
+        image.load()
+    return upright_rgb(image)
+
+
+def _no_such_page(number: int, count: int) -> MediaError:
+    return MediaError(f"there is no page {number}. Choose 'pages' from 1 to {count}.")

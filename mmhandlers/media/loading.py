@@ -1,0 +1,124 @@
+"""Turn a conversation's references into pictures, audio and video, side by side."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+from PIL import Image
+
+from mmhandlers.ahead import map_ahead
+from mmhandlers.errors import InputError, MediaError
+from mmhandlers.media.audio import convert_samples, decode_audio
+from mmhandlers.media.budget import Budget
+from mmhandlers.media.documents import open_document
+from mmhandlers.media.parts import (
+    Audio,
+    Messages,
+    Part,
+    Picture,
+    Reference,
+    Video,
+    naming,
+    parts_of,
+    replace_parts,
+)
+from mmhandlers.media.sniff import detect_kind
+from mmhandlers.media.sources import read_source
+from mmhandlers.media.video import open_video
+
+SIDE_BY_SIDE = 8  # mostly waiting on the network, so more than there are cores
+
+
+@dataclass(frozen=True)
+class Intake:
+    """The media that a model can use."""
+
+    kinds: tuple[str, ...]
+    sample_rate: int = 16_000
+
+
+class Loader:
+    """Loads the media of one item, and collects what it has to say about them in `warnings`."""
+
+    def __init__(self, intake: Intake, budget: Budget) -> None:
+        self.intake = intake
+        self.budget = budget
+        self.warnings: list[str] = []
+
+    def load(self, messages: Messages) -> Messages:
+        references = parts_of(messages, Reference)
+        for reference in references:  # before anything is fetched
+            if reference.kind != "file":
+                with naming(reference.field):
+                    self._check_usable(reference.kind)
+        loaded = map_ahead(self._load, references, SIDE_BY_SIDE)
+        return replace_parts(messages, lambda part: next(loaded) if isinstance(part, Reference) else (part,))
+
+    def _check_usable(self, kind: str) -> None:
+        if kind not in self.intake.kinds:
+            usable = " and ".join(self.intake.kinds)
+            raise InputError(f"this model cannot use {kind} input; it takes {usable} input.")
+
+    def _load(self, reference: Reference) -> tuple[Part, ...]:
+        with naming(reference.field):
+            self.budget.check_time()
+            source = reference.source
+            if isinstance(source, list | np.ndarray):
+                if reference.kind == "audio":
+                    return (self._samples(reference, source),)
+                frames = map_ahead(partial(self._frame, reference), source, SIDE_BY_SIDE)
+                return (Video(tuple(frames), reference.field, reference.sizing),)
+            if isinstance(source, Image.Image):
+                return self._pictures(reference, source)
+            return self._file(reference, read_source(source, self.budget))
+
+    def _file(self, reference: Reference, data: bytes) -> tuple[Part, ...]:
+        kind = self._kind_of(data) if reference.kind == "file" else reference.kind
+        if kind == "audio":
+            rate = self.intake.sample_rate
+            return (Audio(decode_audio(data, self.budget, rate), rate, reference.field),)
+        if kind == "video":
+            return (Video(open_video(data, self.budget), reference.field, reference.sizing),)
+        return self._pictures(reference, data)
+
+    def _kind_of(self, data: bytes) -> str:
+        kind: str = detect_kind(data)
+        if kind == "document":
+            kind = "image"
+        elif kind == "video" and "audio" in self.intake.kinds:
+            kind = "audio"  # its sound track
+        self._check_usable(kind)
+        return kind
+
+    def _samples(self, reference: Reference, samples: Sequence[float] | np.ndarray) -> Audio:
+        if reference.sample_rate is None:
+            raise MediaError("bare samples do not tell their rate; add 'sample_rate'.")
+        rate = self.intake.sample_rate
+        return Audio(
+            convert_samples(samples, reference.sample_rate, self.budget, rate), rate, reference.field
+        )
+
+    def _frame(self, reference: Reference, source: str | bytes | Image.Image) -> Picture:
+        data = source if isinstance(source, Image.Image) else read_source(source, self.budget)
+        frame, *others = self._pictures(reference, data)
+        if others:
+            raise MediaError("a frame is a document of several pages; send one image per frame.")
+        return frame
+
+    def _pictures(self, reference: Reference, data: bytes | Image.Image) -> tuple[Picture, ...]:
+        document = open_document(data, self.budget, pages=reference.pages, password=reference.password)
+        if document.animated:
+            self.warnings.append(f"{reference.field} is an animation; only its first frame was used.")
+        digest = hashlib.sha256(data).digest() if isinstance(data, bytes) else None
+        return tuple(
+            Picture(
+                partial(document.render, number),
+                reference.field,
+                reference.sizing,
+                page=number if document.paged else None,
+                identity=digest and (digest, number),
+            )
+            for number in document.numbers
+        )

@@ -1,0 +1,126 @@
+"""What the engine needs from any model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+
+from mmhandlers.errors import LimitError
+from mmhandlers.media.loading import Intake
+from mmhandlers.models.jobs import Generate, Job, Sampling
+
+Inputs = dict[str, Any]  # a processor's output; every tensor's first axis can be concatenated
+TRANSFORMERS_TOP_K = 50  # what generate() uses when a config samples and names no top_k
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One job, ready for the network."""
+
+    inputs: Inputs
+    sampling: Sampling | None = None  # with no None left in it; absent for an embedding
+    given: Mapping[str, list[Any]] = field(default_factory=dict)
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def length(self) -> int:
+        return self.inputs["input_ids"].shape[1] if "input_ids" in self.inputs else 0
+
+    @property
+    def nbytes(self) -> int:
+        return sum(value.nbytes for value in self.inputs.values() if isinstance(value, torch.Tensor))
+
+
+class Model(ABC):
+    """`encode` and `text_of` may run on any thread. Only the engine's thread touches the network."""
+
+    intake: Intake
+    pad_side = "left"
+
+    def __init__(self, network: Any, tokenizer: Any, source: str) -> None:
+        self.network = network
+        self.tokenizer = tokenizer
+        self.source = source
+        self.context: int = (
+            getattr(network.config.get_text_config(), "max_position_embeddings", None) or 32_768
+        )
+        self.defaults = getattr(network, "generation_config", None)
+        named = getattr(self.defaults, "eos_token_id", None)
+        named = tokenizer.eos_token_id if named is None else named
+        self.stop_ids = set(named if isinstance(named, list) else [named]) - {None}
+        self.pad_id: int = next(
+            token for token in (tokenizer.pad_token_id, tokenizer.eos_token_id, 0) if token is not None
+        )
+
+    @abstractmethod
+    def encode(self, job: Job) -> Prompt:
+        """Decode and size the job's media, and write its prompt."""
+
+    @abstractmethod
+    def warm_up_jobs(self) -> list[Job]:
+        """Cheap jobs that touch every part of the network."""
+
+    def generate(self, inputs: Inputs, **controls: Any) -> None:
+        """Run transformers' own decoding loop; the controls choose and collect the tokens."""
+        self.network.generate(**self.place(inputs), **controls)
+
+    def embed(self, inputs: Inputs) -> torch.Tensor:
+        """[batch, width], for a model that was loaded to embed."""
+        raise NotImplementedError
+
+    def text_of(self, tokens: list[int]) -> str:
+        return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def penalised_prompt_tokens(self, prompt: Prompt) -> list[int]:
+        """The part of a prompt that a repetition penalty counts."""
+        return prompt.inputs["input_ids"][0].tolist() if prompt.length else []
+
+    def place(self, inputs: Inputs) -> Inputs:
+        """Move inputs to the network's device, and pixels and spectra to its dtype."""
+        device, dtype = self.network.device, self.network.dtype
+        return {
+            name: value.to(device, dtype if value.is_floating_point() and value.ndim > 1 else None)
+            if isinstance(value, torch.Tensor)
+            else value
+            for name, value in inputs.items()
+        }
+
+    def complete(self, prompt: Prompt, job: Job) -> Prompt:
+        """Check that the prompt fits the context, and settle how its answer is sampled."""
+        room = self.context - prompt.length
+        if room < isinstance(job, Generate):
+            raise LimitError(
+                f"The input takes {prompt.length} tokens, and this model's context holds {self.context}. "
+                "Send less text or fewer media, or lower 'max_pixels'."
+            )
+        if not isinstance(job, Generate):
+            return prompt
+        sampling = self._settle(job.sampling)
+        return replace(prompt, sampling=replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room)))
+
+    def _settle(self, asked: Sampling) -> Sampling:
+        config = self.defaults
+        penalty = asked.repetition_penalty or config.repetition_penalty or 1.0
+        asks_to_sample = any(value is not None for value in (asked.temperature, asked.top_p, asked.top_k))
+        # Qwen2-VL ships do_sample with top_k=1 and top_p=0.001, which would mute a caller's temperature.
+        if config.do_sample and config.top_k != 1:
+            usual = (
+                _first(config.temperature, 1.0),
+                _first(config.top_p, 1.0),
+                _first(config.top_k, TRANSFORMERS_TOP_K),
+            )
+        else:
+            usual = (1.0 if asks_to_sample else 0.0, 1.0, 0)
+        return replace(
+            asked,
+            temperature=_first(asked.temperature, usual[0]),
+            top_p=_first(asked.top_p, usual[1]),
+            top_k=_first(asked.top_k, usual[2]),
+            repetition_penalty=penalty,
+        )
+
+
+def _first(value: Any, fallback: Any) -> Any:
+    return fallback if value is None else value

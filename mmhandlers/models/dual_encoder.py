@@ -1,0 +1,95 @@
+"""SigLIP, CLIP and their like: one tower for images and one for text, in a shared space."""
+
+import torch
+import transformers
+from PIL import Image
+
+from mmhandlers.errors import InputError, LimitError
+from mmhandlers.media.loading import Intake
+from mmhandlers.media.parts import Message, Picture, Text, Video, parts_of
+from mmhandlers.models import frames
+from mmhandlers.models.base import Inputs, Model, Prompt
+from mmhandlers.models.jobs import Embed, Job
+from mmhandlers.models.loading import Checkpoint
+from mmhandlers.models.sizing import Sizer
+from mmhandlers.models.visuals import VisualFitter
+
+TEXT_INPUTS = ("input_ids", "attention_mask")
+
+
+def is_dual_encoder(model_type: str) -> bool:
+    names = transformers.models.auto.modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES
+    return model_type in names
+
+
+class DualEncoder(Model):
+    intake = Intake(("image", "video"))
+    pad_side = "right"
+    takes_instruction = False
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.processor = checkpoint.processor()
+        network = checkpoint.network(transformers.AutoModel)
+        super().__init__(network, self.processor.tokenizer, checkpoint.files.source)
+        self.visuals = VisualFitter(Sizer(self.processor.image_processor), checkpoint.settings)
+        # SigLIP pools the last position, and was trained with its padding in place and unmasked.
+        self.pads_to_context = network.config.model_type.startswith("siglip")
+
+    def warm_up_jobs(self) -> list[Job]:
+        return [Embed((Message("user", (Picture.of(Image.new("RGB", (64, 64))), Text("Hello"))),))]
+
+    def encode(self, job: Job) -> Prompt:
+        if any(message.role == "system" for message in job.messages):
+            raise InputError(
+                "This model is a dual encoder, which takes no instruction or system turn; remove it."
+            )
+        selections = [
+            frames.select_frames(video, frames.STILLS, 1) for video in parts_of(job.messages, Video)
+        ]
+        stills = [part for each in selections for part in frames.as_stills(each) if isinstance(part, Picture)]
+        pictures = parts_of(job.messages, Picture) + stills
+        text = "\n".join(part.text for part in parts_of(job.messages, Text))
+        inputs, warnings = self._tokenize(text, job) if text or not pictures else ({}, ())
+        images = self.visuals.fit(pictures, [], self.context).images
+        if images:
+            inputs |= self.processor.image_processor(images, return_tensors="pt")
+            inputs["image_counts"] = torch.tensor([len(images)])
+        given = {
+            "images": [list(image.size) for image in images],
+            "videos": [each.describe() for each in selections],
+        }
+        warnings += tuple(warning for each in selections for warning in each.warnings)
+        return Prompt(inputs, given=given, warnings=warnings)
+
+    def _tokenize(self, text: str, job: Job) -> tuple[Inputs, tuple[str, ...]]:
+        ids = self.tokenizer(text, split_special_tokens=True, verbose=False)["input_ids"]
+        warnings: tuple[str, ...] = ()
+        if len(ids) > self.context:
+            if not (isinstance(job, Embed) and job.truncate):
+                raise LimitError(
+                    f"The text takes {len(ids)} tokens, and this model reads {self.context}. "
+                    "Send less text, or set 'truncate': true."
+                )
+            ids = [*ids[: self.context - 1], ids[-1]]
+            warnings = (f"The text was cut to the {self.context} tokens that this model reads.",)
+        if self.pads_to_context:
+            return {"input_ids": torch.tensor([ids + [self.pad_id] * (self.context - len(ids))])}, warnings
+        return {
+            "input_ids": torch.tensor([ids]),
+            "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
+        }, warnings
+
+    def embed(self, inputs: Inputs) -> torch.Tensor:
+        """An item with several parts is the mean of its text's direction and its images' direction."""
+        inputs = self.place(inputs)
+        text = {name: inputs.pop(name) for name in TEXT_INPUTS if name in inputs}
+        towers = [self.network.get_text_features(**text).pooler_output.float()] if text else []
+        if inputs:
+            counts = inputs.pop("image_counts").tolist()
+            images = self.network.get_image_features(**inputs).pooler_output.float()
+            towers.append(torch.stack([_blend(group) for group in images.split(counts)]))
+        return torch.stack([_blend(group) for group in torch.stack(towers, dim=1)])
+
+
+def _blend(vectors: torch.Tensor) -> torch.Tensor:
+    return vectors[0] if len(vectors) == 1 else torch.nn.functional.normalize(vectors, dim=-1).mean(dim=0)

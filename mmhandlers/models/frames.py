@@ -1,0 +1,153 @@
+"""Choose and size a video's frames."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from PIL import Image
+from qwen_vl_utils import vision_process as qwen
+from torchvision.transforms import InterpolationMode
+from torchvision.transforms.functional import pil_to_tensor, resize
+from transformers.video_utils import VideoMetadata
+
+from mmhandlers.media.parts import Part, Picture, Sizing, Text, Video, naming
+from mmhandlers.media.video import VideoFile
+from mmhandlers.models.sizing import Size, pad_strip, shrink, snap, snap_sized
+
+# For a model that is shown a video as a row of images.
+STILLS = Sizing(fps=1, min_frames=2, max_frames=16, max_pixels=512 * 512)
+QWEN = Sizing(fps=qwen.FPS, min_frames=qwen.FPS_MIN_FRAMES, max_frames=qwen.FPS_MAX_FRAMES)
+PAIR = qwen.FRAME_FACTOR  # frames that share one set of tokens
+TOKENS_AROUND_A_PAIR = 18  # at most: Qwen3-VL writes each pair's time
+
+
+@dataclass(frozen=True)
+class Selection:
+    video: Video
+    indices: list[int]
+    times: list[float]
+    duration: float
+    warnings: tuple[str, ...] = ()
+
+    def images(self) -> Iterator[Image.Image]:
+        frames = self.video.frames
+        with naming(self.video.field):
+            if isinstance(frames, VideoFile):
+                yield from frames.frames(self.indices)
+            else:
+                yield from (frames[index].render(None) for index in self.indices)
+
+    def describe(self) -> dict[str, object]:
+        return {"frames": len(self.indices), "times": [round(time, 3) for time in self.times]}
+
+
+def select_frames(video: Video, usual: Sizing, multiple: int) -> Selection:
+    """Evenly spaced frames from the first to the last; their number is a multiple of `multiple`."""
+    frames, sizing = video.frames, video.sizing
+    if not isinstance(frames, VideoFile):
+        indices = [*range(len(frames)), *[len(frames) - 1] * (-len(frames) % multiple)]
+        fps = sizing.fps or qwen.FPS
+        return Selection(video, indices, [i / fps for i in range(len(indices))], len(indices) / fps)
+    total = len(frames.times)
+    warnings: tuple[str, ...] = ()
+    if sizing.nframes:
+        wanted = float(round(sizing.nframes / multiple) * multiple)
+    else:
+        wanted = total / frames.fps * (sizing.fps or usual.fps or 1)
+        wanted = max(wanted, math.ceil((sizing.min_frames or usual.min_frames or 1) / multiple) * multiple)
+        most = sizing.max_frames or usual.max_frames or total
+        if int(min(wanted, total)) > most:
+            warnings = (
+                f"{video.field} was sampled more sparsely, to {most} frames. Set 'nframes' for more.",
+            )
+        wanted = min(wanted, most)
+    count = max(multiple, int(min(wanted, total)) // multiple * multiple)
+    indices = _spread(frames, count)
+    return Selection(video, indices, [frames.times[i] for i in indices], total / frames.fps, warnings)
+
+
+def _spread(file: VideoFile, count: int) -> list[int]:
+    times = np.asarray(file.times)
+    if np.abs(times - np.arange(len(times)) / file.fps).max() < 1 / file.fps:
+        return torch.linspace(0, len(times) - 1, count).round().long().tolist()  # as qwen-vl-utils rounds
+    # A variable frame rate, as in screen recordings: spread over time, not over frames.
+    return (np.searchsorted(times, np.linspace(0, times[-1], count), side="right") - 1).tolist()
+
+
+def as_stills(selection: Selection) -> tuple[Part, ...]:
+    """The frames as images, each after its time."""
+    video = selection.video
+    sizing = replace(video.sizing, max_pixels=video.sizing.max_pixels or STILLS.max_pixels)
+    parts: list[Part] = []
+    for time, frame in zip(selection.times, selection.images(), strict=True):
+        parts += [
+            Text(f"\nFrame at {time:.1f} s:"),
+            Picture.of(shrink(frame, sizing.max_pixels), video.field, sizing),
+        ]
+    return (*parts, Text("\n"))
+
+
+@dataclass(frozen=True)
+class QwenClip:
+    """A video sized by the rule of qwen-vl-utils, whose cost is known before it is decoded."""
+
+    selection: Selection
+    step: int
+    cap: int | None = None  # on top of the video's own sizing
+
+    @property
+    def pairs(self) -> int:
+        return len(self.selection.indices) // PAIR
+
+    @property
+    def is_capped(self) -> bool:
+        return bool(self.cap or self.selection.video.sizing.max_pixels)
+
+    @property
+    def size(self) -> Size:
+        video, area = self.selection.video, self.step**2
+        sizing = video.sizing
+        caps = [cap for cap in (sizing.max_pixels, self.cap) if cap]
+        if sizing.resized_width and sizing.resized_height:
+            return snap(
+                (sizing.resized_width, sizing.resized_height), self.step, None, min(caps, default=None)
+            )
+        least = sizing.min_pixels or qwen.VIDEO_MIN_TOKEN_NUM * area
+        total = sizing.total_pixels or qwen.MODEL_SEQ_LEN * area * 0.9
+        most = max(min(qwen.VIDEO_MAX_TOKEN_NUM * area, int(total / self.pairs)), int(least * 1.05))
+        return snap(self._source_size, self.step, least, min([most, *caps]))
+
+    @property
+    def tokens(self) -> int:
+        width, height = self.size
+        return self.pairs * (width * height // self.step**2 + TOKENS_AROUND_A_PAIR)
+
+    @cached_property
+    def _source_size(self) -> Size:
+        frames = self.selection.video.frames
+        return (
+            frames.size
+            if isinstance(frames, VideoFile)
+            else self._prepared(next(self.selection.images())).size
+        )
+
+    def _prepared(self, frame: Image.Image) -> Image.Image:
+        frame, video = pad_strip(frame), self.selection.video
+        if isinstance(video.frames, VideoFile):
+            return frame
+        # qwen-vl-utils first resizes each frame of a list as an image, in steps twice as large.
+        return frame.resize(snap_sized(frame.size, 2 * self.step, video.sizing))
+
+    def pixels(self) -> torch.Tensor:
+        """[frames, 3, height, width]. Frames are shrunk as they arrive."""
+        shape = list(self.size[::-1])
+        frames = (pil_to_tensor(self._prepared(frame)) for frame in self.selection.images())
+        return torch.stack([resize(frame, shape, InterpolationMode.BICUBIC) for frame in frames]).float()
+
+    def metadata(self) -> VideoMetadata:
+        """The processors take a frame's time to be index / fps, so count in seconds."""
+        selection = self.selection
+        return VideoMetadata(total_num_frames=selection.duration, fps=1, frames_indices=list(selection.times))

@@ -1,0 +1,61 @@
+"""What a task asks of a model, and what it gets back."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+import numpy as np
+
+from mmhandlers.media.parts import Messages
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to choose and when to stop choosing tokens. None follows the model's generation config."""
+
+    max_new_tokens: int
+    temperature: float | None = None  # 0 is greedy
+    top_p: float | None = None
+    top_k: int | None = None
+    repetition_penalty: float | None = None
+    seed: int | None = None
+    stop: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Generate:
+    """Continue a conversation."""
+
+    messages: Messages
+    sampling: Sampling
+    use_template: bool = True  # False asks an audio model for its base prompt form
+
+
+@dataclass(frozen=True)
+class Embed:
+    """Turn a conversation into one vector."""
+
+    messages: Messages
+    truncate: bool = False  # shorten text that does not fit, in place of refusing it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    prompt_tokens: int
+    given: Mapping[str, list[Any]] = field(default_factory=dict)  # what reached the model, for `details`
+    warnings: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Generation(Result):
+    text: str
+    finish_reason: Literal["stop", "length"]
+    completion_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Embedding(Result):
+    vector: np.ndarray  # float32, not yet normalised
+
+
+Job = Generate | Embed

@@ -1,0 +1,26 @@
+"""The kinds of model that a task can ask for."""
+
+from collections.abc import Callable
+from typing import Literal
+
+from mmhandlers.models.audio import load_audio_model
+from mmhandlers.models.base import Model
+from mmhandlers.models.dual_encoder import DualEncoder, is_dual_encoder
+from mmhandlers.models.laguna.model import LagunaVision
+from mmhandlers.models.last_token import LastTokenEmbedder
+from mmhandlers.models.loading import Checkpoint
+from mmhandlers.models.vision_language import VisionLanguageModel
+
+ModelKind = Literal["vision", "embedding", "audio", "projector"]
+
+
+def _load_embedder(checkpoint: Checkpoint) -> Model:
+    return (DualEncoder if is_dual_encoder(checkpoint.config().model_type) else LastTokenEmbedder)(checkpoint)
+
+
+LOADERS: dict[ModelKind, Callable[[Checkpoint], Model]] = {
+    "vision": VisionLanguageModel,
+    "embedding": _load_embedder,
+    "audio": load_audio_model,
+    "projector": LagunaVision,
+}

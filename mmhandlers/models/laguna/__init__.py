@@ -1,0 +1,1 @@
+"""Laguna Vision checkpoints: tile features, projected in front of a language model's prompt."""

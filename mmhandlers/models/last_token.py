@@ -1,0 +1,56 @@
+"""Embed with a vision-language model: the final hidden state of the prompt's last token."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+import transformers
+
+from mmhandlers.media.parts import Messages, Picture, Text, Video, parts_of, replace_parts
+from mmhandlers.models.base import Inputs, Prompt
+from mmhandlers.models.jobs import Embed, Job
+from mmhandlers.models.loading import Checkpoint
+from mmhandlers.models.vision_language import VisionLanguageModel
+
+MEDIA_SHARE = 4  # text that is cut to fit leaves a quarter of the context to its media
+
+
+class LastTokenEmbedder(VisionLanguageModel):
+    pad_side = "right"
+    takes_instruction = True
+
+    def _load_network(self, checkpoint: Checkpoint) -> Any:
+        return checkpoint.network(transformers.AutoModel)
+
+    def warm_up_jobs(self) -> list[Job]:
+        return [Embed(self._warm_up_messages())]
+
+    def encode(self, job: Job) -> Prompt:
+        if not (isinstance(job, Embed) and job.truncate):
+            return super().encode(job)
+        messages = self._shorten(job.messages)
+        prompt = super().encode(replace(job, messages=messages))
+        if messages == job.messages:
+            return prompt
+        return replace(prompt, warnings=(*prompt.warnings, "The text was cut to fit the model's context."))
+
+    def _shorten(self, messages: Messages) -> Messages:
+        """Cut the user's longest text, not the finished prompt, whose closing tokens are what is pooled."""
+        has_media = bool(parts_of(messages, Picture) or parts_of(messages, Video))
+        limit = self.context - (self.context // MEDIA_SHARE if has_media else 0)
+        words = replace_parts(messages, lambda part: (part,) if isinstance(part, Text) else ())
+        longest = max(parts_of(messages, Text), key=lambda part: len(part.text), default=Text(""))
+        text = longest.text
+
+        def with_text(conversation: Messages) -> Messages:
+            return replace_parts(conversation, lambda part: (Text(text),) if part is longest else (part,))
+
+        while text and (taken := self.count_tokens(self.chat.write(with_text(words)))) > limit:
+            text = text[: len(text) * limit // taken]
+        return with_text(messages)
+
+    def embed(self, inputs: Inputs) -> torch.Tensor:
+        hidden = self.network(**self.place(inputs), use_cache=False).last_hidden_state
+        # The pooled token is also the pad token, so only the mask can find it.
+        last = inputs["attention_mask"].sum(dim=1) - 1
+        return hidden[torch.arange(len(hidden)), last.to(hidden.device)]

@@ -1,0 +1,113 @@
+"""Load networks and processors, strictly: the one place that calls from_pretrained."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+
+from mmhandlers.errors import MMHandlersError, StartupError
+from mmhandlers.models.files import ModelFiles
+from mmhandlers.models.placement import Placement
+from mmhandlers.settings import Settings
+
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+WEIGHTS_SHARE_OF_GPU = 0.75  # beyond this a model is spread, to leave room for images and caches
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Start-up errors are read by the operator, so they keep the library's own words."""
+    try:
+        yield
+    except MMHandlersError:
+        raise
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise StartupError(
+                f"{what} needs Python code from the model's repo. If you trust that code, set "
+                "MMHANDLERS_TRUST_REMOTE_CODE=1."
+            ) from error
+        raise StartupError(f"Could not load {what}: {type(error).__name__}: {error}") from error
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's files, and how to load them."""
+
+    files: ModelFiles
+    placement: Placement
+    settings: Settings
+
+    def config(self) -> Any:
+        return self._load(transformers.AutoConfig, self.files.base(), "config")
+
+    def processor(self, auto_class: Any = transformers.AutoProcessor) -> Any:
+        base = self.files.base()
+        own = base == self.files or any(self.files.path(name) for name in PROCESSOR_FILES)
+        return self._load(auto_class, self.files if own else base, "processor")
+
+    def network(self, auto_class: Any, unused: Collection[str] = ()) -> Any:
+        """`unused` names weights that will never be run, and so may be missing."""
+        base = self.files.base()
+        network, report = self._load(
+            auto_class,
+            base,
+            "weights",
+            dtype=self.placement.dtype,
+            device_map=self._device_map(auto_class),
+            weights_only=True,
+            output_loading_info=True,
+        )
+        refuse_missing(base.source, set(report["missing_keys"]) - set(unused))
+        if {"cpu", "disk"} & set(getattr(network, "hf_device_map", {}).values()) and self.placement.spread:
+            raise StartupError(f"{base.source} does not fit in these GPUs. Use larger ones, or more.")
+        return (network if base == self.files else apply_adapter(network, self.files.source)).eval()
+
+    def _load(self, auto_class: Any, files: ModelFiles, what: str, **options: Any) -> Any:
+        with loading(f"the {what} of {files.source}"):
+            return auto_class.from_pretrained(
+                files.source, trust_remote_code=self.settings.trust_remote_code, **options
+            )
+
+    def _device_map(self, auto_class: Any) -> Any:
+        """One GPU is faster than several, so spread only a model that needs it."""
+        if not self.placement.spread:
+            return {"": self.placement.device}
+        with torch.device("meta"):
+            outline = auto_class.from_config(self.config(), trust_remote_code=self.settings.trust_remote_code)
+        needed = outline.num_parameters() * self.placement.dtype.itemsize
+        free, _ = torch.cuda.mem_get_info(0)
+        return {"": self.placement.device} if needed < free * WEIGHTS_SHARE_OF_GPU else "auto"
+
+
+def refuse_missing(source: str, missing: Collection[str]) -> None:
+    if missing:
+        raise StartupError(
+            f"{source} lacks {len(missing)} of the model's weights, which would be left random: "
+            f"{', '.join(sorted(missing)[:5])}. Check that the files are whole and that TASK suits them."
+        )
+
+
+def apply_adapter(network: Any, source: str) -> Any:
+    """Add a PEFT adapter, unmerged: merging into 16-bit weights would round its effect."""
+    from peft import PeftConfig, PeftModel  # slow to import
+
+    with loading(f"the adapter in {source}"):
+        config = PeftConfig.from_pretrained(source)
+        if config.is_prompt_learning:
+            raise StartupError(
+                f"{source} is a prompt-tuning adapter; only adapters of weights, like LoRA, work."
+            )
+        config.inference_mode = True
+        adapted = PeftModel(network, config)
+        report = adapted.load_adapter(source, "default", torch_device="cpu")
+    refuse_missing(source, report.missing_keys)
+    if report.unexpected_keys:
+        raise StartupError(
+            f"The adapter in {source} does not fit its base model, which has no place for "
+            f"{', '.join(sorted(report.unexpected_keys)[:5])}."
+        )
+    return adapted.get_base_model().eval()

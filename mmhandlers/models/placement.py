@@ -1,0 +1,72 @@
+"""Choose the device and the dtype."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from mmhandlers.errors import StartupError
+
+logger = logging.getLogger(__name__)
+
+FIRST_WITH_BF16 = (8, 0)  # Ampere. Older cards emulate bf16, slowly.
+NVIDIA_DEVICE_FILE = Path("/dev/nvidiactl")
+
+
+@dataclass(frozen=True)
+class Placement:
+    device: torch.device
+    dtype: torch.dtype
+    spread: bool = False  # may use further GPUs
+
+
+def choose_placement(device_name: str, dtype_name: str, prefers_float16: bool = False) -> Placement:
+    device = choose_device(device_name)
+    if dtype_name != "auto":
+        dtype = getattr(torch, dtype_name)
+    elif device.type == "cpu":
+        dtype = torch.float32
+    elif device.type == "cuda" and not prefers_float16 and _has_bf16(device):
+        dtype = torch.bfloat16
+    else:
+        dtype = torch.float16
+    spread = device.type == "cuda" and device.index is None and torch.cuda.device_count() > 1
+    return Placement(device, dtype, spread)
+
+
+def choose_device(name: str) -> torch.device:
+    name = name.lower()
+    if name == "auto":
+        problem = _problem_with(torch.device("cuda"))
+        if problem and (NVIDIA_DEVICE_FILE.exists() or torch.cuda.is_available()):
+            logger.warning(
+                "!!! THIS MACHINE HAS A GPU THAT CANNOT BE USED, so the model runs on the CPU, many times "
+                "slower. Check that torch %s matches the driver and the card, and CUDA_VISIBLE_DEVICES. "
+                "Cause: %s",
+                torch.__version__,
+                problem,
+            )
+        return torch.device("cpu" if problem else "cuda")
+    try:
+        device = torch.device(name)
+    except RuntimeError:
+        raise StartupError(
+            f"Invalid MMHANDLERS_DEVICE '{name}': use auto, cpu, cuda, cuda:N or mps."
+        ) from None
+    if problem := _problem_with(device):
+        raise StartupError(f"MMHANDLERS_DEVICE is '{name}', which cannot be used ({problem}). Try 'auto'.")
+    return device
+
+
+def _problem_with(device: torch.device) -> str | None:
+    """is_available() is true even for a card that this torch has no kernels for, so run one."""
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except Exception as error:
+        return str(error).partition("\n")[0] or type(error).__name__
+    return None
+
+
+def _has_bf16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= FIRST_WITH_BF16

@@ -1,0 +1,150 @@
+"""Image-text-to-text models: Qwen-VL, GLM-OCR, SmolVLM and whatever else transformers supports."""
+
+from typing import Any
+
+import transformers
+from PIL import Image
+
+from mmhandlers.errors import LimitError, StartupError
+from mmhandlers.media.loading import Intake
+from mmhandlers.media.parts import (
+    Message,
+    Messages,
+    Part,
+    Picture,
+    Sizing,
+    Text,
+    Video,
+    parts_of,
+    replace_parts,
+)
+from mmhandlers.models import frames
+from mmhandlers.models.base import Inputs, Model, Prompt
+from mmhandlers.models.chat import ChatWriter
+from mmhandlers.models.jobs import Embed, Generate, Job, Sampling
+from mmhandlers.models.loading import Checkpoint
+from mmhandlers.models.sizing import GridSizer, QwenSizer, choose_sizer
+from mmhandlers.models.visuals import VisualFitter, Visuals
+
+DOCTAGS_OPENING = "<doctag>"
+# The prompt that each OCR model was trained to read a page with.
+PAGE_PROMPTS = {
+    "glm_ocr": "Text Recognition:",
+    "paddleocr_vl": "OCR:",
+    "doctags": "Convert this page to docling.",
+}
+GENERAL_PAGE_PROMPT = "Transcribe all the text in this image."
+ANSWER_SHARE = 4  # media leave room for the answer, up to a quarter of the context
+
+
+class VisionLanguageModel(Model):
+    intake = Intake(("image", "video"))
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        processor = checkpoint.processor()
+        source = checkpoint.files.source
+        if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
+            raise StartupError(
+                f"{source} has no processor for images and text. Check that TASK suits the model, and that "
+                "its preprocessor_config.json or processor_config.json is there."
+            )
+        self.processor = processor
+        self.chat = ChatWriter(processor, source)
+        super().__init__(self._load_network(checkpoint), processor.tokenizer, source)
+        self.sizer = choose_sizer(processor, self.network.config.model_type)
+        self.visuals = VisualFitter(self.sizer, checkpoint.settings)
+        self.writes_doctags = DOCTAGS_OPENING in self.tokenizer.get_added_vocab()
+
+    def _load_network(self, checkpoint: Checkpoint) -> Any:
+        return checkpoint.network(transformers.AutoModelForImageTextToText)
+
+    @property
+    def page_prompt(self) -> str:
+        family = "doctags" if self.writes_doctags else self.network.config.model_type
+        return PAGE_PROMPTS.get(family, GENERAL_PAGE_PROMPT)
+
+    def text_of(self, tokens: list[int]) -> str:
+        # DocTags are special tokens, and they are the answer.
+        skip = not self.writes_doctags
+        return self.tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
+
+    def warm_up_jobs(self) -> list[Job]:
+        return [Generate(self._warm_up_messages(), Sampling(max_new_tokens=2, temperature=0))]
+
+    def _warm_up_messages(self) -> Messages:
+        picture = Picture.of(Image.new("RGB", (64, 64), "white"), sizing=Sizing(max_pixels=64 * 64))
+        return (Message("user", (picture, Text("Hello"))),)
+
+    def encode(self, job: Job) -> Prompt:
+        messages, clips, given, warnings = self._sample_videos(job.messages)
+        text = self.chat.write(messages)
+        pictures = parts_of(messages, Picture)
+        visuals = self.visuals.fit(pictures, clips, self._room_for_media(text, job))
+        inputs = self._process(text, visuals)
+        given += [clip.selection.describe() | {"size": list(clip.size)} for clip in visuals.clips]
+        described = {
+            "images": self._sizes(inputs, visuals),
+            "pages": [picture.page for picture in pictures if picture.page],
+            "videos": given,
+        }
+        return self.complete(Prompt(inputs, given=described, warnings=warnings + visuals.warnings), job)
+
+    def _sample_videos(
+        self, messages: Messages
+    ) -> tuple[Messages, list[frames.QwenClip], list[Any], tuple[str, ...]]:
+        """Qwen-VL reads a video as a clip. Every other model is shown its frames as images."""
+        clips, described, warnings = [], [], []
+
+        def sample(part: Part) -> tuple[Part, ...]:
+            if not isinstance(part, Video):
+                return (part,)
+            if isinstance(self.sizer, QwenSizer):
+                selection = frames.select_frames(part, frames.QWEN, frames.PAIR)
+                clips.append(frames.QwenClip(selection, self.sizer.step))
+                parts: tuple[Part, ...] = (part,)
+            else:
+                selection = frames.select_frames(part, frames.STILLS, 1)
+                parts = frames.as_stills(selection)
+                described.append(selection.describe())
+            warnings.extend(selection.warnings)
+            return parts
+
+        return replace_parts(messages, sample), clips, described, tuple(warnings)
+
+    def _room_for_media(self, text: str, job: Job) -> int:
+        taken = self.count_tokens(text)
+        if taken > self.context:
+            advice = "Send less text" + (", or set 'truncate': true." if isinstance(job, Embed) else ".")
+            raise LimitError(
+                f"The text takes {taken} tokens, and this model's context holds {self.context}. {advice}"
+            )
+        room = self.context - taken
+        return (
+            room - min(job.sampling.max_new_tokens, room // ANSWER_SHARE)
+            if isinstance(job, Generate)
+            else room
+        )
+
+    def count_tokens(self, text: str) -> int:
+        return len(self.tokenizer(text, verbose=False)["input_ids"])
+
+    def _process(self, text: str, visuals: Visuals) -> Inputs:
+        media: dict[str, Any] = {}
+        if visuals.images:
+            media |= {"images": visuals.images, "images_kwargs": self.sizer.processor_options(visuals.caps)}
+        if visuals.clips:
+            options = {
+                "video_metadata": [clip.metadata() for clip in visuals.clips],
+                "do_sample_frames": False,
+            }
+            if any(clip.is_capped for clip in visuals.clips):
+                options["do_resize"] = False
+            media |= {"videos": [clip.pixels() for clip in visuals.clips], "videos_kwargs": options}
+        special = self.chat.adds_special_tokens(text)
+        return dict(self.processor(text=[text], add_special_tokens=special, return_tensors="pt", **media))
+
+    def _sizes(self, inputs: Inputs, visuals: Visuals) -> list[list[int]]:
+        if isinstance(self.sizer, GridSizer) and "image_grid_thw" in inputs:
+            patch = self.processor.image_processor.patch_size
+            return [[width * patch, height * patch] for _, height, width in inputs["image_grid_thw"].tolist()]
+        return [list(image.size) for image in visuals.images]

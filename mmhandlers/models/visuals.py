@@ -1,0 +1,79 @@
+"""Decode and size all the images and videos of one prompt, so that together they fit the context."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from PIL import Image
+
+from mmhandlers.ahead import map_ahead
+from mmhandlers.errors import LimitError
+from mmhandlers.media.parts import Picture, naming
+from mmhandlers.models.frames import TOKENS_AROUND_A_PAIR, QwenClip
+from mmhandlers.models.sizing import Sizer
+from mmhandlers.settings import Settings
+
+DECODERS = 4
+
+
+@dataclass(frozen=True)
+class Visuals:
+    images: list[Image.Image]
+    clips: list[QwenClip]
+    caps: list[int]  # every max_pixels that was applied to an image
+    warnings: tuple[str, ...] = ()
+
+
+class VisualFitter:
+    def __init__(self, sizer: Sizer, settings: Settings) -> None:
+        self.sizer = sizer
+        self.settings = settings
+
+    def fit_one(self, picture: Picture, cap: int | None = None) -> Image.Image:
+        sizing = replace(picture.sizing, max_pixels=_lowest(picture.sizing.max_pixels, cap))
+        with naming(picture.field):
+            return self.sizer.fit(picture.render(sizing.max_pixels), sizing)
+
+    def fit(self, pictures: Sequence[Picture], clips: Sequence[QwenClip], room: int) -> Visuals:
+        """`room` is the number of tokens that they may take."""
+        visuals = self._within(pictures, clips, room, None)
+        if visuals is not None:
+            return visuals
+        pairs = sum(clip.pairs for clip in clips)
+        cap = self.sizer.pixels_for((room - pairs * TOKENS_AROUND_A_PAIR) // (len(pictures) + pairs))
+        visuals = self._within(pictures, clips, room, cap)
+        if visuals is None:
+            raise LimitError(
+                "The images and frames do not fit the model's context beside the text, even at their "
+                "smallest. Send fewer of them, or less text."
+            )
+        warning = (
+            f"Images and frames were scaled down to at most {cap} pixels each, to fit the model's context."
+        )
+        return replace(visuals, warnings=(warning,))
+
+    def _within(
+        self, pictures: Sequence[Picture], clips: Sequence[QwenClip], room: int, cap: int | None
+    ) -> Visuals | None:
+        """Gives up as soon as the room is spent, before the rest is decoded."""
+        clips = [replace(clip, cap=cap) for clip in clips]
+        tokens, pixels, images = sum(clip.tokens for clip in clips), 0, []
+        if clips and tokens > room:
+            return None
+        for image in map_ahead(partial(self.fit_one, cap=cap), pictures, DECODERS):
+            images.append(image)
+            tokens += self.sizer.tokens(image)
+            pixels += image.width * image.height
+            if tokens > max(room, 0):
+                return None
+            if pixels > self.settings.max_image_pixels:
+                raise LimitError(
+                    f"The images of one prompt hold more than {self.settings.max_image_pixels} pixels "
+                    "(MMHANDLERS_MAX_IMAGE_PIXELS). Send fewer, or set 'max_pixels'."
+                )
+        caps = (_lowest(picture.sizing.max_pixels, cap) for picture in pictures)
+        return Visuals(images, clips, [cap for cap in caps if cap])
+
+
+def _lowest(*caps: int | None) -> int | None:
+    return min((cap for cap in caps if cap), default=None)

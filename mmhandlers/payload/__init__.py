@@ -1,0 +1,1 @@
+"""Every wire dialect, read into typed items. Raw dictionaries stop here."""

@@ -1,0 +1,76 @@
+"""Limits that can be checked on the body alone, before any media is read."""
+
+from typing import Any
+
+from mmhandlers.errors import InputError, LimitError
+from mmhandlers.media.parts import Messages, Reference, Text, parts_of
+from mmhandlers.payload.options import Options
+from mmhandlers.settings import Settings
+
+CONTAINERS = (dict, list)
+
+
+def check_body(body: Any, settings: Settings) -> None:
+    level = [body] if isinstance(body, CONTAINERS) else []
+    for _ in range(settings.max_json_depth):
+        children = (parent.values() if isinstance(parent, dict) else parent for parent in level)
+        level = [child for group in children for child in group if isinstance(child, CONTAINERS)]
+    if level:
+        raise LimitError(
+            f"The body is nested more than {settings.max_json_depth} levels deep. "
+            "Flatten it, or raise MMHANDLERS_MAX_JSON_DEPTH."
+        )
+
+
+def check_item_count(count: int, field: str, settings: Settings) -> None:
+    if count == 0:
+        raise InputError(f"Invalid {field}: the list is empty; send at least one item.")
+    if count > settings.max_items:
+        raise LimitError(
+            f"Invalid {field}: {count} items are more than the limit of {settings.max_items}. "
+            "Send several requests, or raise MMHANDLERS_MAX_ITEMS."
+        )
+
+
+def check_output_tokens(options: Options, settings: Settings) -> None:
+    if (getattr(options, "max_new_tokens", None) or 0) > settings.max_output_tokens:
+        raise LimitError(
+            f"Invalid max_new_tokens: the limit is {settings.max_output_tokens}. "
+            "Ask for fewer, or raise MMHANDLERS_MAX_OUTPUT_TOKENS."
+        )
+
+
+class Totals:
+    """Counts text and files over all the items of a request."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.characters = self.files = 0
+
+    def add(self, messages: Messages, options: Options) -> None:
+        """An item that is refused takes nothing from the others."""
+        turns = sum(1 + len(message.parts) for message in messages)  # even an empty one costs tokens
+        characters = turns + sum(len(part.text) for part in parts_of(messages, Text))
+        characters += _characters([value for _, value in options])
+        files = sum(
+            len(part.source) if part.kind == "video" and isinstance(part.source, list) else 1
+            for part in parts_of(messages, Reference)
+        )
+        if self.characters + characters > self.settings.max_text_chars:
+            raise LimitError(
+                f"The request holds more than {self.settings.max_text_chars} characters of text. "
+                "Send less, or raise MMHANDLERS_MAX_TEXT_CHARS."
+            )
+        if self.files + files > self.settings.max_files:
+            raise LimitError(
+                f"The request holds more than {self.settings.max_files} media files. "
+                "Send fewer, or raise MMHANDLERS_MAX_FILES."
+            )
+        self.characters += characters
+        self.files += files
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str) else 0

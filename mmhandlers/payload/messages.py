@@ -1,0 +1,137 @@
+"""Read `messages` in the Qwen, OpenAI chat and OpenAI Responses dialects."""
+
+from dataclasses import fields
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from mmhandlers.errors import InputError
+from mmhandlers.media.parts import Kind, Message, Messages, Part, Reference, Sizing, Text
+from mmhandlers.payload.options import MediaOptions, PartOptions, validate
+
+ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
+TEXT_TYPES = ("text", "input_text", "output_text")
+# A part's type is also the key that holds its source, in most dialects.
+MEDIA_TYPES: dict[str, Kind] = {
+    **dict.fromkeys(("image", "image_url", "image_base64", "input_image"), "image"),
+    **dict.fromkeys(("video", "video_url", "video_base64", "input_video"), "video"),
+    **dict.fromkeys(("audio", "audio_url", "audio_base64", "input_audio"), "audio"),
+    **dict.fromkeys(("file", "file_url", "file_data", "input_file"), "file"),
+}
+ANY_SOURCE_KEYS = ("url", "data", "base64", "path")
+
+
+def is_conversation(value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(x, dict) and "role" in x for x in value)
+
+
+def is_absent(source: Any) -> bool:
+    """null and an empty media string mean the same as leaving the field out."""
+    if isinstance(source, str):
+        return not source or source.isspace()
+    return source is None or (isinstance(source, bytes | list) and not source)
+
+
+def read_messages(value: Any, options: MediaOptions) -> Messages:
+    if not isinstance(value, list) or not value:
+        raise InputError("Invalid messages: should be a list of at least one {'role', 'content'} object.")
+    return tuple(_read_message(turn, f"messages[{i}]", options) for i, turn in enumerate(value))
+
+
+def _read_message(turn: Any, field: str, options: MediaOptions) -> Message:
+    if not isinstance(turn, dict):
+        raise InputError(f"Invalid {field}: should be an object with 'role' and 'content'.")
+    named = turn.get("role") or "user"
+    role = ROLES.get(named.strip().lower()) if isinstance(named, str) else None
+    if role is None:
+        raise InputError(f"Invalid {field}.role: should be one of {', '.join(ROLES)}.")
+    for key in ("tool_calls", "images", "image", "audio", "video"):
+        if not is_absent(turn.get(key)):
+            raise InputError(f"Invalid {field}.{key}: only the parts in 'content' can reach the model.")
+    content = turn.get("content")
+    if content is None:
+        raise InputError(f"Invalid {field}: 'content' is missing; give a string or a list of parts.")
+    if not isinstance(content, list):
+        return Message(role, tuple(_read_part(content, f"{field}.content", options)))
+    parts = (_read_part(part, f"{field}.content[{i}]", options) for i, part in enumerate(content))
+    return Message(role, tuple(part for group in parts for part in group))
+
+
+def _read_part(part: Any, field: str, options: MediaOptions) -> list[Part]:
+    if isinstance(part, str):
+        return [read_text(part, field)]
+    if not isinstance(part, dict):
+        raise InputError(f"Invalid {field}: should be a string, or an object with a 'type'.")
+    present = [key for key in MEDIA_TYPES if not is_absent(part.get(key))]
+    named = part.get("type") or (present[0] if present else "text")
+    if named in TEXT_TYPES:
+        kind = None
+    elif isinstance(named, str) and named in MEDIA_TYPES:
+        kind = MEDIA_TYPES[named]
+    else:
+        known = "text, image, image_url, video, video_url, audio, audio_url, input_audio, file"
+        raise InputError(f"Invalid {field}.type: this kind of part cannot be used; use one of {known}.")
+    if any(MEDIA_TYPES[key] != kind for key in present) or (kind and part.get("text")):
+        raise InputError(f"Invalid {field}: it holds two kinds of content; give each a part of its own.")
+    if kind is None:
+        return [read_text(part.get("text"), f"{field}.text")]
+    own = validate(PartOptions, part, f"{field}.")
+    return [read_reference(kind, part, field, own.model_copy(update=_inherited(own, options)))]
+
+
+def _inherited(own: PartOptions, options: MediaOptions) -> dict[str, Any]:
+    names = set(MediaOptions.model_fields) - own.model_fields_set
+    if own.model_fields_set & {"fps", "nframes"}:  # two ways to say one thing
+        names -= {"fps", "nframes"}
+    return {name: getattr(options, name) for name in names}
+
+
+def read_text(value: Any, field: str) -> Text:
+    if type(value) is int:  # the host turns ?prompt=42 into a number
+        value = str(value)
+    if not isinstance(value, str):
+        raise InputError(f"Invalid {field}: should be a string.")
+    try:
+        value.encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            f"Invalid {field}: it holds half of a surrogate pair; send whole characters."
+        ) from None
+    return Text(value)
+
+
+def read_reference(kind: Kind, value: Any, field: str, options: MediaOptions) -> Reference:
+    source = _unwrap(kind, value, field)
+    if isinstance(source, bytearray | memoryview):
+        source = bytes(source)
+    if kind == "video" and isinstance(source, list):
+        source = [
+            read_reference("image", frame, f"{field}[{i}]", options).source for i, frame in enumerate(source)
+        ]
+    elif not isinstance(source, _source_types(kind)):
+        raise InputError(f"Invalid {field}: should be base64, a data URI or a URL.")
+    values = options.model_dump()
+    if values["fps"] and values["nframes"]:
+        raise InputError(f"Invalid {field}: give 'fps' or 'nframes', not both.")
+    if (values.get("resized_height") is None) != (values.get("resized_width") is None):
+        raise InputError(f"Invalid {field}: give both 'resized_height' and 'resized_width', or neither.")
+    values["fps"] = values.get("sample_fps") or values["fps"]
+    sizing = Sizing(**{key.name: values.get(key.name) for key in fields(Sizing)})
+    return Reference(kind, source, field, sizing, options.pages, options.password, options.sample_rate)
+
+
+def _source_types(kind: Kind) -> tuple[type, ...]:
+    return (str, bytes, *{"image": (Image.Image,), "audio": (list, np.ndarray)}.get(kind, ()))
+
+
+def _unwrap(kind: Kind, value: Any, field: str) -> Any:
+    """Dialects nest the source to different depths, as in image_url.url or input_audio.data."""
+    keys = [key for key, its_kind in MEDIA_TYPES.items() if its_kind == kind] + list(ANY_SOURCE_KEYS)
+    while isinstance(value, dict):
+        if value.get("file_id"):
+            raise InputError(f"Invalid {field}: there is no file store for 'file_id'; send the file's data.")
+        value = next((value[key] for key in keys if not is_absent(value.get(key))), None)
+    if is_absent(value):
+        raise InputError(f"Invalid {field}: it has no source; put base64, a data URI or a URL in '{kind}'.")
+    return value

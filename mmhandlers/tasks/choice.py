@@ -1,0 +1,101 @@
+"""Decide which task to run, and on which weights."""
+
+import logging
+import os
+import re
+from pathlib import Path
+
+from safetensors import safe_open
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from mmhandlers.errors import StartupError
+from mmhandlers.models.dual_encoder import is_dual_encoder
+from mmhandlers.models.files import ModelFiles, holds_weights
+from mmhandlers.models.laguna.spec import SPEC_FILE, holds_checkpoint
+from mmhandlers.models.loading import loading
+from mmhandlers.models.vision_language import DOCTAGS_OPENING
+from mmhandlers.settings import Settings
+from mmhandlers.tasks.base import Task
+from mmhandlers.tasks.registry import find_task, task_names
+
+logger = logging.getLogger(__name__)
+
+EMBEDDING_INSTRUCTION = "Represent the user's input."  # Qwen3-VL-Embedding's template falls back on it
+EMBEDDING_TAGS = ("feature-extraction", "sentence-similarity", "text-ranking", "visual-document-retrieval")
+
+
+def choose_task_and_weights(folder: Path | None, settings: Settings) -> tuple[type[Task], ModelFiles]:
+    task = find_task(settings.task, folder) if settings.task else None
+    files = _named_weights(folder, settings, task)
+    if task is None:
+        name = files and infer_task(files)
+        if not name:
+            cause = (
+                f"The files of {files.source} do not decide it"
+                if files
+                else "There is no model to tell it from"
+            )
+            raise StartupError(f"TASK is not set. {cause}, so set TASK to one of {task_names()}.")
+        logger.info("TASK is not set; the model's files say %s.", name)
+        task = find_task(name, folder)
+    if files is None:
+        if task.default_model is None:
+            raise StartupError(
+                f"There are no weights for {task.name} in {folder or 'any folder'}. Put them there, or name "
+                "them in MMHANDLERS_MODEL_ID."
+            )
+        logger.warning(
+            "No weights in %s and no MMHANDLERS_MODEL_ID: using %s.", folder or "a folder", task.default_model
+        )
+        files = ModelFiles(task.default_model)
+    return task, files
+
+
+def _named_weights(folder: Path | None, settings: Settings, task: type[Task] | None) -> ModelFiles | None:
+    kind = task and task.model_kind
+    if folder and (holds_weights(folder) or (kind in (None, "projector") and holds_checkpoint(folder))):
+        if settings.model_id:
+            logger.warning("%s holds weights, so MMHANDLERS_MODEL_ID is not used.", folder)
+        return ModelFiles(str(folder))
+    name = settings.model_id or (
+        os.environ.get("QWEN_MODEL_ID", "").strip() if kind in (None, "audio") else ""
+    )
+    if not name:
+        return None
+    return ModelFiles(str(folder)).beside(name) if folder else ModelFiles(name)
+
+
+def infer_task(files: ModelFiles) -> str | None:
+    if holds_checkpoint(files.folder) if files.folder else files.path(f"latest/{SPEC_FILE}"):
+        return "projector-vqa"
+    base = files.base()
+    config = base.json("config.json")
+    model_type = config.get("model_type", "")
+    if model_type in ("qwen2_audio", "whisper"):
+        return "audio-chat"
+    if is_dual_encoder(model_type):
+        return "vl-embedding"
+    if model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        return None
+    if "ocr" in model_type or DOCTAGS_OPENING in base.text("tokenizer.json"):
+        return "ocr"
+    tag = re.search(r"^pipeline_tag:\s*['\"]?([\w-]+)", files.text("README.md"), re.MULTILINE)
+    template = base.text("chat_template.jinja") + base.text("chat_template.json")
+    if (tag and tag[1] in EMBEDDING_TAGS) or EMBEDDING_INSTRUCTION in template or files.path("modules.json"):
+        return "vl-embedding"
+    if (
+        (tag and tag[1] == "image-text-to-text")
+        or _has_output_layer(base)
+        or base.json("generation_config.json").get("do_sample")
+    ):
+        return "vl-chat"
+    # Without its own output layer it may be an embedder, or a small chat model with tied weights.
+    return None
+
+
+def _has_output_layer(files: ModelFiles) -> bool:
+    names = list(files.json("model.safetensors.index.json").get("weight_map", ()))
+    if not names and (path := files.path("model.safetensors")):
+        with loading(str(path)), safe_open(path, "numpy") as weights:
+            names = weights.keys()
+    return any("lm_head" in name for name in names)

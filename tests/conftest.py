@@ -1,0 +1,73 @@
+import functools
+import json
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+SHARED = Path(__file__).resolve().parents[2] / "shared"
+OUR_VARIABLES = ("MMHANDLERS_", "LAGUNA_", "TASK", "QWEN_MODEL_ID", "HF_TRUST_REMOTE_CODE")
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith(OUR_VARIABLES)]:
+        del os.environ[name]
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    os.environ["MMHANDLERS_DEVICE"] = "cpu"  # results are compared in float32; tests marked cuda override it
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("no GPU")
+
+
+def outside_folder(name):
+    if not (SHARED / name).is_dir():
+        pytest.skip(f"../shared/{name} is absent")
+    return SHARED / name
+
+
+@pytest.fixture(scope="session")
+def samples():
+    return outside_folder("samples")
+
+
+@pytest.fixture(scope="session")
+def truth(samples):
+    return json.loads((samples / "truth.json").read_text())
+
+
+@pytest.fixture(scope="session")
+def golden():
+    return outside_folder("laguna-golden")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """tiny("qwen2_vl") is the folder of that build. Do not change it: use tiny_copy."""
+    from tests.tiny import builds
+
+    @functools.cache
+    def build(name):
+        folder = tmp_path_factory.mktemp(name)
+        getattr(builds, name)(folder)
+        return folder
+
+    return build
+
+
+@pytest.fixture
+def tiny_copy(tiny, tmp_path):
+    return lambda name: shutil.copytree(tiny(name), tmp_path / name)
+
+
+@pytest.fixture(scope="session")
+def handler(tiny):
+    """handler("qwen2_vl", max_pixels=...) is a shared EndpointHandler on that build."""
+    from mmhandlers import EndpointHandler
+
+    return functools.cache(lambda name, **settings: EndpointHandler(tiny(name), **settings))
