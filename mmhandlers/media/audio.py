@@ -115,7 +115,7 @@ def _counts_frames(mp3: bytes) -> bool:
 
 
 def _open_soundfile(data: bytes, seconds: float) -> _SoundStream | None:
-    """libsndfile, if it sees the whole recording: it stops at a guessed length, or at a joined file's seam."""
+    """libsndfile, if it sees all of the recording: it stops at a guessed length or a joined file's seam."""
     with suppress(soundfile.SoundFileError):
         file = _SoundStream(io.BytesIO(data))
         slack = 3 * 1152 / file.samplerate if file.format == "MP3" else PADDING_SECONDS
@@ -127,6 +127,8 @@ def _open_soundfile(data: bytes, seconds: float) -> _SoundStream | None:
 
 
 def _soundfile_blocks(file: _SoundStream) -> Iterator[Block]:
+    if file.format == "MP3":
+        file.seek(0)  # as soundfile.read does; it changes the last bit of the samples
     count = 0
     while len(block := file.read(BLOCK_SAMPLES // file.channels, dtype="float32", always_2d=True)):
         count += len(block)

@@ -95,20 +95,25 @@ def decode_bitmap(data: bytes, budget: Budget, page: TiffPage | None = None) -> 
         image.info["transparency"] = image.info["transparency"] % 256 * KEY_SCALES[layout]
     image.load()
     if layout in OTHER_BYTE and ("transparency" in image.info or _is_narrow(image)):
-        image = _with_low_bytes(image, open_page(data, budget, page))
+        return upright_rgb(_with_low_bytes(image, open_page(data, budget, page)))
     return upright_rgb(image)
 
 
 def open_page(data: bytes, budget: Budget, page: TiffPage | None) -> ImageFile.ImageFile:
-    image = open_bitmap(data, budget)
-    if page and isinstance(image, TiffImagePlugin.TiffImageFile):
-        if page.offset != image.tag_v2.offset:
-            # Jump there: a seek by number reads every page before it, for each page.
-            image._frame_pos.append(page.offset)
-            image.seek(1)
+    image = open_bitmap(_starting_at(data, page) if page else data, budget)
+    if isinstance(image, TiffImagePlugin.TiffImageFile):
         budget.check_picture(*image.size)
         image.im = Image.new(image.mode, image._tile_size, None).im  # else load() applies Pillow's limit
     return image
+
+
+def _starting_at(tiff: bytes, page: TiffPage) -> bytes:
+    """Point a TIFF's header at `page`. A seek by number would parse all the pages before it, each time."""
+    width = 8 if b"+" in tiff[2:4] else 4  # BigTIFF has longer offsets
+    pointer = page.offset.to_bytes(width, "little" if tiff.startswith(b"II") else "big")
+    if tiff[width : 2 * width] == pointer:
+        return tiff
+    return b"".join((tiff[:width], pointer, memoryview(tiff)[2 * width :]))
 
 
 def _layout(image: ImageFile.ImageFile) -> str:

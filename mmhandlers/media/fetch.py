@@ -20,7 +20,7 @@ from contextlib import closing, contextmanager, suppress
 from urllib.parse import unquote_to_bytes, urljoin
 
 import requests.utils
-from requests_hardened.ip_filter import EXTRA_BLOCKED_NET_RANGES
+from requests_hardened.ip_filter import EXTRA_BLOCKED_NET_RANGES  # type: ignore[import-untyped]
 from urllib3.util import Url, parse_url
 
 from mmhandlers.errors import MediaError

@@ -15,7 +15,7 @@ MAX_PATH_CHARS = 4096
 LINE_WIDTHS = (60, 64, 72, 76, 80)  # at which encoders wrap base64
 SCHEME = re.compile(r"([a-z][a-z0-9+.-]{0,30})://", re.IGNORECASE)
 DATA_URI = re.compile(r"data:(.{0,1000}?;\s*base64\s*,|[^,]{0,1000},)", re.IGNORECASE)
-# "/etc/hosts" is valid base64 too. But of our formats only JPEG ("/9j/") and MPEG audio ("//") start with "/".
+# "/etc/hosts" is valid base64 too, but only JPEG ("/9j/") and MPEG audio ("//") really start with "/".
 ABSOLUTE_PATH = re.compile(r"/(?!9j/|/)[^+=\s]{0,255}")
 
 NOT_BASE64 = (
