@@ -23,6 +23,8 @@ MIN_RATE, MAX_RATE = 1_000, 768_000
 BLOCK_SAMPLES = 1 << 16
 MAX_PEAK = 4  # float audio may overshoot 1; beyond this it is on another scale
 PADDING_SECONDS = 0.5  # the most that encoders add around a recording
+MAX_PACKET_SECONDS = 70  # no codec has longer ones: it is a jump of the clock, as in joined files
+OGG_STREAM_START = b"OggS\0\2"
 SOUNDFILE_FORMATS = ("wav", "w64", "aiff", "flac", "ogg", "mp3")
 AMR_PAUSE_BYTES = 7
 
@@ -99,7 +101,8 @@ def _measure(data: bytes, container: InputContainer, budget: Budget) -> float:
         budget.check("seconds", stated - PADDING_SECONDS)
     seconds = 0.0
     for packet in containers.packets(container, track, budget):
-        seconds += (packet.duration or 0) * tick
+        length = (packet.duration or 0) * tick
+        seconds += length if 0 < length < MAX_PACKET_SECONDS else 0
         budget.check("seconds", seconds - PADDING_SECONDS)
     if exact and seconds < stated - 0.001:
         raise MediaError(damaged("audio"))
@@ -116,6 +119,8 @@ def _counts_frames(mp3: bytes) -> bool:
 
 def _open_soundfile(data: bytes, seconds: float) -> _SoundStream | None:
     """libsndfile, if it sees all of the recording: it stops at a guessed length or a joined file's seam."""
+    if data.startswith(OGG_STREAM_START) and data.count(OGG_STREAM_START) > 1:
+        return None
     with suppress(soundfile.SoundFileError):
         file = _SoundStream(io.BytesIO(data))
         slack = 3 * 1152 / file.samplerate if file.format == "MP3" else PADDING_SECONDS

@@ -8,10 +8,10 @@ import base64
 import functools
 import gzip
 import http.client
-import io
 import ipaddress
 import socket
 import ssl
+import tempfile
 import threading
 import time
 from collections.abc import Iterator
@@ -31,6 +31,7 @@ PORTS = {"http": 80, "https": 443}
 REDIRECTS = (301, 302, 303, 307, 308)
 HEADERS = {"User-Agent": "mmhandlers", "Accept": "*/*", "Accept-Encoding": "identity", "Connection": "close"}
 CHUNK_BYTES = 1 << 18
+SPILL_BYTES = 1 << 25  # more waits on disk, so that an endless body is refused without filling memory
 MAX_URL_CHARS = 16_384
 # Azure's platform address is in a public range, yet is internal to each machine.
 BLOCKED_NETWORKS = (*EXTRA_BLOCKED_NET_RANGES, ipaddress.ip_network("168.63.129.16/32"))
@@ -181,10 +182,11 @@ def _read_body(response: http.client.HTTPResponse, budget: Budget) -> bytes:
     # Object stores send a file that was stored compressed as it is, whatever was asked for.
     encoding = response.getheader("Content-Encoding", "").strip().lower()
     stream = gzip.GzipFile(fileobj=response) if encoding in ("gzip", "x-gzip") else response
-    body = io.BytesIO()
-    while chunk := stream.read(CHUNK_BYTES):
-        budget.check_file(body.tell() + len(chunk))
-        body.write(chunk)
-    if response.length:  # bytes that were promised and never came
-        raise MediaError(BROKEN)
-    return body.getvalue()
+    with tempfile.SpooledTemporaryFile(SPILL_BYTES) as body:
+        while chunk := stream.read(CHUNK_BYTES):
+            budget.check_file(body.tell() + len(chunk))
+            body.write(chunk)
+        if response.length:  # bytes that were promised and never came
+            raise MediaError(BROKEN)
+        body.seek(0)
+        return body.read()

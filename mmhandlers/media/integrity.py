@@ -1,6 +1,7 @@
 """Notice a recording or video that lacks a part. FFmpeg and libsndfile play what is left and say nothing."""
 
 import struct
+import zlib
 
 from mmhandlers.errors import MediaError
 from mmhandlers.media.budget import Budget
@@ -8,6 +9,7 @@ from mmhandlers.media.failures import damaged, failing_as
 
 # A writer that cannot seek back leaves a length from here up; no file within the limits is that long.
 PLACEHOLDER_LENGTH = 0x7F00_0000
+REVERSED_BITS = bytes(int(f"{byte:08b}"[::-1], 2) for byte in range(256))
 MP4_BOXES = (b"mdat", b"moov", b"moof")
 EBML_SEGMENT, EBML_CLUSTER = 0x18538067, 0x1F43B675
 # Timestamp, silent tracks, position, previous size, block, block group, padding, checksum.
@@ -63,7 +65,7 @@ def _boxes_fit(data: bytes, budget: Budget) -> bool:
 
 
 def _pages_fit(data: bytes, budget: Budget) -> bool:
-    """Ogg: every page is complete, and each stream's pages are numbered without a gap."""
+    """Ogg: every page is intact, and each stream's pages are numbered without a gap."""
     position, flags = 0, 0
     expected: dict[int, int] = {}
     while data.startswith(b"OggS", position):
@@ -72,9 +74,19 @@ def _pages_fit(data: bytes, budget: Budget) -> bool:
         if not flags & 0b10 and number != expected.get(stream):  # not a stream's first page
             return False
         expected[stream] = number + 1
-        position += 27 + segments + sum(data[position + 27 : position + 27 + segments])
+        length = 27 + segments + sum(data[position + 27 : position + 27 + segments])
+        if not _checksum_holds(data[position : position + length]):
+            return False
+        position += length
     tag_follows = position < len(data) and bool(flags & 0b100) and data.find(b"OggS", position) < 0
     return position == len(data) or tag_follows
+
+
+def _checksum_holds(page: bytes) -> bool:
+    """Ogg's CRC is zlib's with the bits reversed and nothing inverted."""
+    bits = page.translate(REVERSED_BITS)
+    checksum = zlib.crc32(bits[:22] + bytes(4) + bits[26:], 0xFFFF_FFFF) ^ 0xFFFF_FFFF
+    return checksum == int.from_bytes(bits[22:26])
 
 
 def _elements_fit(data: bytes, budget: Budget) -> bool:

@@ -109,7 +109,8 @@ def _read_file(name: str, budget: Budget) -> bytes | None:
         return None
     try:
         path = Path(os.path.realpath(folder / name))
-        if not path.is_relative_to(folder.resolve()):
+        # Resolved twice, because realpath gives up at a loop of links and leaves the later ones in place.
+        if not path.is_relative_to(folder.resolve()) or os.path.realpath(path, strict=True) != str(path):
             return None
         file = open(path, "rb", opener=_open_plainly)  # noqa: SIM115
     except (OSError, ValueError):
