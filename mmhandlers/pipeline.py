@@ -15,12 +15,9 @@ from mmhandlers.media.loading import SIDE_BY_SIDE, Loader
 from mmhandlers.models.base import Prompt
 from mmhandlers.models.jobs import Generation, Job, Result
 from mmhandlers.payload.request import Item
-from mmhandlers.settings import MB
 from mmhandlers.tasks.base import Outcome, Task
 
 ENCODERS = 2
-# Prompts that are ready and not yet answered. A GPU needs many pages at once to be kept busy.
-QUEUED_BYTES = {"cpu": 256 * MB, "cuda": 4_000 * MB}
 
 T = TypeVar("T")
 
@@ -43,7 +40,6 @@ class Run:
         self.engine = engine
         self.budget = budget
         self.started = time.perf_counter()
-        self.most_bytes = QUEUED_BYTES.get(task.model.network.device.type, QUEUED_BYTES["cpu"])
         self._queued: dict[Future[Result], int] = {}
 
     def answer(self, items: Iterable[Item | InputError]) -> list[Outcome]:
@@ -105,7 +101,7 @@ class Run:
                 continue
             group.append((work, index, prompt))
             size += prompt.nbytes
-            if len(group) >= self.engine.batch_size or size >= self.most_bytes / 2:
+            if len(group) >= self.engine.batch_size or size >= self.engine.queued_bytes / 2:
                 yield group
                 group, size = [], 0
         if group:
@@ -118,7 +114,10 @@ class Run:
             work.results[index] = future
             self._queued[future] = prompt.nbytes
         group.clear()
-        while len(self._queued) > self.engine.batch_size or sum(self._queued.values()) > self.most_bytes:
+        while (
+            len(self._queued) > self.engine.batch_size
+            or sum(self._queued.values()) > self.engine.queued_bytes
+        ):
             for future in wait(self._queued, return_when=FIRST_COMPLETED).done:
                 del self._queued[future]
 

@@ -12,6 +12,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    SecretStr,
     ValidationError,
     field_validator,
 )
@@ -44,9 +45,28 @@ class Settings(BaseSettings):
     trust_remote_code: bool = False
     max_pixels: PositiveInt | None = None
     pdf_dpi: PositiveInt = 200
+    quantize: Literal["int8", "int4"] | None = None
+
+    embedding_recipe: Literal["existing", "official", "reranker"] | None = None
+    instruction: str | None = None
+    max_image_side: PositiveInt | None = None
 
     batch_size: PositiveInt = 32
     batch_tokens: PositiveInt = 8_192
+    batch_mb: PositiveInt | None = None
+    cache_mb: NonNegativeInt = 1_024
+    fast_path: bool = True
+    narrow_weights: bool = True
+    cuda_graphs: bool = True
+
+    backend_url: str | None = None
+    backend_api_key: SecretStr | None = None
+    backend_timeout: PositiveFloat = 600
+
+    # For `mmhandlers serve`.
+    api_key: SecretStr | None = None
+    max_requests: PositiveInt = 64
+    max_body_bytes: PositiveInt = 300 * MB
 
     fetch_urls: bool = True
     fetch_timeout: PositiveFloat = 30
@@ -74,6 +94,11 @@ class Settings(BaseSettings):
     @classmethod
     def _split_hosts(cls, value: Any) -> Any:
         return value.replace(",", " ").split() if isinstance(value, str) else value
+
+    @field_validator("quantize", "embedding_recipe", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        return value.strip().lower() if isinstance(value, str) else value
 
     @field_validator("dtype", mode="before")
     @classmethod

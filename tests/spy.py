@@ -6,7 +6,7 @@ import torch
 
 
 def prompts_for(handler, body):
-    with mock.patch.object(handler._engine, "submit", wraps=handler._engine.submit) as submit:
+    with mock.patch.object(handler._service.engine, "submit", wraps=handler._service.engine.submit) as submit:
         handler(body)
     return [prompt for call in submit.call_args_list for prompt in call.args[0]]
 
@@ -17,7 +17,7 @@ def inputs_for(handler, body):
 
 
 def text_for(handler, body):
-    return handler._engine.model.tokenizer.decode(inputs_for(handler, body)["input_ids"][0])
+    return handler._service.engine.model.tokenizer.decode(inputs_for(handler, body)["input_ids"][0])
 
 
 def assert_same_inputs(ours, theirs):

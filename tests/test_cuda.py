@@ -24,7 +24,7 @@ BUILDS = [
 @pytest.mark.parametrize("build", BUILDS)
 def test_every_task_answers_like_the_cpu(handler, tiny, build, dtype):
     on_gpu = EndpointHandler(tiny(build), device="cuda", dtype=dtype)
-    network = on_gpu._engine.model.network
+    network = on_gpu._service.engine.model.network
     assert (network.device.type, network.dtype) == ("cuda", getattr(torch, dtype))
     body = {"inputs": [one_request(build, seed) for seed in range(8)]}
     results, expected = ([content_of(reply) for reply in each(body)] for each in (on_gpu, handler(build)))
@@ -45,4 +45,4 @@ def test_every_task_answers_like_the_cpu(handler, tiny, build, dtype):
 def test_the_default_dtype(tiny, build, prefers_float16):
     has_bf16 = torch.cuda.get_device_capability() >= (8, 0)
     expected = torch.bfloat16 if has_bf16 and not prefers_float16 else torch.float16
-    assert EndpointHandler(tiny(build), device="auto")._engine.model.network.dtype == expected
+    assert EndpointHandler(tiny(build), device="auto")._service.engine.model.network.dtype == expected

@@ -4,12 +4,12 @@ import argparse
 import logging
 import sys
 from collections.abc import Sequence
+from importlib import import_module
 
 from mmhandlers import __version__
-from mmhandlers.cli import run
 from mmhandlers.errors import MMHandlersError
 
-COMMANDS = (run,)
+COMMANDS = ("run",)
 INTERRUPTED = 130
 
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--version", action="version", version=f"mmhandlers {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for command in COMMANDS:
-        command.add_to(commands)
+        import_module(f"mmhandlers.cli.{command}").add_to(commands)
     arguments = parser.parse_args(argv)
     logging.basicConfig(format="%(levelname)s %(message)s")
     logging.getLogger("mmhandlers").setLevel(logging.INFO)

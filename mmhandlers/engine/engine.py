@@ -16,7 +16,7 @@ from mmhandlers.errors import MMHandlersError
 from mmhandlers.failures import own_error
 from mmhandlers.models.base import Model, Prompt
 from mmhandlers.models.jobs import Result
-from mmhandlers.settings import Settings
+from mmhandlers.settings import MB, Settings
 
 logger = logging.getLogger(__name__)
 
@@ -34,6 +34,8 @@ class Engine:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
         self.batch_size = settings.batch_size
+        # How much one request may have ready and waiting. A GPU needs many pages at once to be kept busy.
+        self.queued_bytes = 4_000 * MB if model.network.device.type == "cuda" else 256 * MB
         self.runner: Runner = PlainRunner(model, settings.batch_tokens)
         self._arrived: list[Row] = []
         self._is_draining = False
@@ -49,6 +51,10 @@ class Engine:
                 self._is_draining = True
                 self._thread.submit(self._drain)
         return [row.future for row in rows]
+
+    def warm_up(self, prompts: Sequence[Prompt]) -> None:
+        for future in self.submit(prompts, lambda: None):
+            future.result()
 
     def _drain(self) -> None:
         waiting: deque[Row] = deque()

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
+from mmhandlers.engine.loops import is_looping
 from mmhandlers.engine.sampling import Sampler, seed_for
 from mmhandlers.errors import InferenceError, MMHandlersError
 from mmhandlers.models.base import Model, Prompt
-from mmhandlers.models.jobs import Embedding, Generation, Result
+from mmhandlers.models.jobs import Embedding, FinishReason, Generation, Result
 
 
 class Row:
@@ -27,7 +28,9 @@ class Row:
         self.tokens: list[int] = []
         if sampling := self.prompt.sampling:
             self.sampling = sampling
-            self.sampler = Sampler(sampling, self.model.penalised_prompt_tokens(self.prompt), self.seed)
+            self.sampler = Sampler(
+                sampling, self.model.penalised_prompt_tokens(self.prompt), self.seed, self.prompt.grammar
+            )
             # A token holds at least one byte, so a stop string ends within this many.
             self._stop_reach = max((len(stop.encode()) for stop in sampling.stop), default=0) + 1
 
@@ -55,21 +58,39 @@ class Row:
         self.tokens.append(token)
         if token in self.model.stop_ids:
             self._finish(self.tokens[:-1], "stop")
-        elif self.sampling.stop and self._wrote_a_stop():
+        elif (self.sampling.stop and self._wrote_a_stop()) or (
+            self.sampler.grammar and self.sampler.grammar.is_complete
+        ):
             self._finish(self.tokens, "stop")
+        elif self.sampling.stop_loops and is_looping(self.tokens, self.model):
+            self._finish(self.tokens, "repetition")
         elif len(self.tokens) >= self.sampling.max_new_tokens:
             self._finish(self.tokens, "length")
+        elif self.prompt.on_text:
+            self.prompt.on_text(self._settled_text())
+
+    def _settled_text(self) -> str:
+        """Without half a character, or what may turn out to open a stop string."""
+        text = self.model.text_of(self.tokens).rstrip("\N{REPLACEMENT CHARACTER}")
+        openings = (
+            end for stop in self.sampling.stop for end in range(len(stop)) if text.endswith(stop[:end])
+        )
+        return text[: len(text) - max(openings, default=0)]
 
     def _wrote_a_stop(self) -> bool:
         tail = self.model.text_of(self.tokens[-self._stop_reach :])
         return any(stop in tail and stop in self.model.text_of(self.tokens) for stop in self.sampling.stop)
 
-    def _finish(self, tokens: list[int], reason: Literal["stop", "length"]) -> None:
+    def _finish(self, tokens: list[int], reason: FinishReason) -> None:
         text = self.model.text_of(tokens)
         text = text[: min((text.index(stop) for stop in self.sampling.stop if stop in text), default=None)]
         common = self._common()
         if reason == "length":
             common["warnings"] += (self._cut_short(),)
+        elif reason == "repetition":
+            common["warnings"] += (
+                "The model fell into repeating itself and was stopped. Try a 'repetition_penalty'.",
+            )
         self.future.set_result(
             Generation(text=text, finish_reason=reason, completion_tokens=len(self.tokens), **common)
         )

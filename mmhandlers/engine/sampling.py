@@ -5,13 +5,15 @@ import secrets
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
+from mmhandlers.models.grammar import Grammar
 from mmhandlers.models.jobs import Sampling
 
 COLDEST = 1e-5  # below this, dividing by the temperature overflows and sampling is greedy anyway
 
 
 class Sampler:
-    def __init__(self, sampling: Sampling, penalised: list[int], seed: int) -> None:
+    def __init__(self, sampling: Sampling, penalised: list[int], seed: int, grammar: Grammar | None) -> None:
+        self.grammar = grammar and grammar.fresh()
         self.temperature = sampling.temperature or 0.0
         self.samples = self.temperature > COLDEST and sampling.top_k != 1
         self.penalty = sampling.repetition_penalty or 1.0
@@ -28,13 +30,17 @@ class Sampler:
     @property
     def takes_the_best(self) -> bool:
         """Whether the choice is the plain argmax, which is found for all rows at once."""
-        return not self.samples and self.penalty == 1
+        return not self.samples and self.penalty == 1 and self.grammar is None
 
     def choose(self, logits: torch.Tensor) -> int:
         """`logits` is [vocabulary], float32."""
         if self.penalty != 1:
             logits = self._penalise(logits)
+        if self.grammar:
+            logits = self.grammar.mask(logits)
         token = self._draw(logits) if self.samples else int(logits.argmax())
+        if self.grammar:
+            self.grammar.accept(token)
         if self._seen is not None:
             self._seen[token] = True
         return token

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import transformers
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
 from mmhandlers.errors import InputError, LimitError, StartupError
 from mmhandlers.media.loading import Intake
@@ -100,7 +101,19 @@ class Whisper(AudioModel):
         inputs = self.processor.feature_extractor(
             clips[0].samples, sampling_rate=clips[0].rate, return_attention_mask=True, return_tensors="pt"
         )
-        return self.complete(Prompt(dict(inputs), given=_heard(clips)), job)
+        spoken = (
+            {"language": self._language(job.language)} if isinstance(job, Generate) and job.language else {}
+        )
+        return self.complete(Prompt({**inputs, **spoken}, given=_heard(clips)), job)
+
+    def _language(self, name: str) -> str | None:
+        code = TO_LANGUAGE_CODE.get(name.lower(), name.lower().partition("-")[0])
+        known = getattr(self.defaults, "lang_to_id", None)
+        if f"<|{code}|>" not in (known or ["<|en|>"]):
+            raise InputError(
+                "Invalid language: this model does not know it. Give a code such as 'en', or leave it out."
+            )
+        return code if known else None  # an English-only model takes no language token
 
     def generate(self, inputs: Inputs, **controls: Any) -> None:
         # One pass: Whisper's own seeking and retrying would start the controls over.

@@ -1,14 +1,16 @@
 """What the engine needs from any model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
 
 from mmhandlers.errors import LimitError
 from mmhandlers.media.loading import Intake
+from mmhandlers.models.grammar import Grammar, GrammarCompiler
 from mmhandlers.models.jobs import Generate, Job, Sampling
 
 Inputs = dict[str, Any]  # a processor's output; every tensor's first axis can be concatenated
@@ -23,6 +25,10 @@ class Prompt:
     sampling: Sampling | None = None  # with no None left in it; absent for an embedding
     given: Mapping[str, list[Any]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
+    grammar: Grammar | None = None
+    # Called on the engine's thread with the answer so far. It is always a prefix of the final text, but it
+    # starts over if the batch has to be tried again.
+    on_text: Callable[[str], None] | None = None
 
     @property
     def length(self) -> int:
@@ -38,6 +44,7 @@ class Model(ABC):
 
     intake: Intake
     pad_side = "left"
+    layout_ids: frozenset[int] = frozenset()  # tokens that change even while the text repeats
 
     def __init__(self, network: Any, tokenizer: Any, source: str) -> None:
         self.network = network
@@ -98,7 +105,13 @@ class Model(ABC):
         if not isinstance(job, Generate):
             return prompt
         sampling = self._settle(job.sampling)
-        return replace(prompt, sampling=replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room)))
+        sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
+        grammar = None if sampling.schema is None else self._grammars.compile(sampling.schema)
+        return replace(prompt, sampling=sampling, grammar=grammar)
+
+    @cached_property
+    def _grammars(self) -> GrammarCompiler:
+        return GrammarCompiler(self.tokenizer, self.stop_ids)
 
     def _settle(self, asked: Sampling) -> Sampling:
         config = self.defaults

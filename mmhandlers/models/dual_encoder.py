@@ -26,6 +26,7 @@ class DualEncoder(Model):
     intake = Intake(("image", "video"))
     pad_side = "right"
     takes_instruction = False
+    reranks = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.processor = checkpoint.processor()

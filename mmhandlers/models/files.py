@@ -1,7 +1,10 @@
 """Where a model's files are: a folder, or a repo on the Hub."""
 
+import hashlib
 import json
+import re
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +14,9 @@ from huggingface_hub.errors import EntryNotFoundError
 from mmhandlers.errors import StartupError
 
 WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
+INDEX_FILE = "model.safetensors.index.json"
+SINGLE_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+DIGEST_SAMPLES, DIGEST_SAMPLE_BYTES = 512, 1024
 
 
 def holds_weights(folder: Path) -> bool:
@@ -49,6 +55,31 @@ class ModelFiles:
             return json.loads(path.read_bytes()) if path else {}
         except ValueError as error:
             raise StartupError(f"{name} in {self.source} is not valid JSON: {error}.") from None
+
+    def pipeline_tag(self) -> str | None:
+        found = re.search(r"^pipeline_tag:\s*['\"]?([\w-]+)", self.text("README.md"), re.MULTILINE)
+        return found[1] if found else None
+
+    def chat_template(self) -> str:
+        return self.text("chat_template.jinja") or self.text("chat_template.json")
+
+    def weights_digest(self) -> str:
+        """Tells checkpoints apart by samples from all over their files: hashing 16 GB would take a minute."""
+        digest = hashlib.sha256()
+        for path in (path for files in dict.fromkeys((self.base(), self)) for path in files._weight_files()):
+            size = path.stat().st_size
+            with path.open("rb") as file:
+                for sample in range(DIGEST_SAMPLES):
+                    file.seek(size * sample // DIGEST_SAMPLES)
+                    digest.update(file.read(DIGEST_SAMPLE_BYTES))
+        return digest.hexdigest()
+
+    def _weight_files(self) -> list[Path]:
+        index = self.json(INDEX_FILE) or self.json("pytorch_model.bin.index.json")
+        shards = [
+            path for name in sorted(set(index.get("weight_map", {}).values())) if (path := self.path(name))
+        ]
+        return shards or list(islice(filter(None, map(self.path, SINGLE_FILES)), 1))
 
     def base(self) -> "ModelFiles":
         """The model that an adapter-only repo was tuned from; otherwise this model itself."""

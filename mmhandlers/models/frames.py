@@ -103,8 +103,10 @@ class QwenClip:
         return len(self.selection.indices) // PAIR
 
     @property
-    def is_capped(self) -> bool:
-        return bool(self.cap or self.selection.video.sizing.max_pixels)
+    def is_final(self) -> bool:
+        """Whether the processor must leave the size as it is."""
+        sizing = self.selection.video.sizing
+        return bool(self.cap or sizing.max_pixels or sizing.resizer == "utils")
 
     @property
     def size(self) -> Size:

@@ -8,6 +8,8 @@ import numpy as np
 
 from mmhandlers.media.parts import Messages
 
+FinishReason = Literal["stop", "length", "repetition"]
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -20,6 +22,8 @@ class Sampling:
     repetition_penalty: float | None = None
     seed: int | None = None
     stop: tuple[str, ...] = ()
+    schema: Mapping[str, Any] | None = None  # a JSON Schema that the answer must follow
+    stop_loops: bool = False  # end an answer that has fallen into repeating itself
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,7 @@ class Generate:
     messages: Messages
     sampling: Sampling
     use_template: bool = True  # False asks an audio model for its base prompt form
+    language: str | None = None  # spoken in the audio, for Whisper
 
 
 @dataclass(frozen=True)
@@ -49,7 +54,7 @@ class Result:
 @dataclass(frozen=True, kw_only=True)
 class Generation(Result):
     text: str
-    finish_reason: Literal["stop", "length"]
+    finish_reason: FinishReason
     completion_tokens: int
 
 

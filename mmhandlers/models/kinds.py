@@ -7,7 +7,7 @@ from mmhandlers.models.audio import load_audio_model
 from mmhandlers.models.base import Model
 from mmhandlers.models.dual_encoder import DualEncoder, is_dual_encoder
 from mmhandlers.models.laguna.model import LagunaVision
-from mmhandlers.models.last_token import LastTokenEmbedder
+from mmhandlers.models.last_token import LastTokenEmbedder, Reranker, is_reranker
 from mmhandlers.models.loading import Checkpoint
 from mmhandlers.models.vision_language import VisionLanguageModel
 
@@ -15,7 +15,11 @@ ModelKind = Literal["vision", "embedding", "audio", "projector"]
 
 
 def _load_embedder(checkpoint: Checkpoint) -> Model:
-    return (DualEncoder if is_dual_encoder(checkpoint.config().model_type) else LastTokenEmbedder)(checkpoint)
+    if is_dual_encoder(checkpoint.config().model_type):
+        return DualEncoder(checkpoint)
+    recipe = checkpoint.settings.embedding_recipe
+    reranks = recipe == "reranker" or (recipe is None and is_reranker(checkpoint.files))
+    return Reranker(checkpoint) if reranks else LastTokenEmbedder(checkpoint)
 
 
 LOADERS: dict[ModelKind, Callable[[Checkpoint], Model]] = {

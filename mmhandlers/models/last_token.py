@@ -1,15 +1,18 @@
 """Embed with a vision-language model: the final hidden state of the prompt's last token."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from safetensors import safe_open
 
 from mmhandlers.media.parts import Messages, Picture, Text, Video, parts_of, replace_parts
 from mmhandlers.models.base import Inputs, Prompt
+from mmhandlers.models.files import ModelFiles
 from mmhandlers.models.jobs import Embed, Job
-from mmhandlers.models.loading import Checkpoint
+from mmhandlers.models.loading import Checkpoint, loading
 from mmhandlers.models.vision_language import VisionLanguageModel
 
 MEDIA_SHARE = 4  # text that is cut to fit leaves a quarter of the context to its media
@@ -18,8 +21,13 @@ MEDIA_SHARE = 4  # text that is cut to fit leaves a quarter of the context to it
 class LastTokenEmbedder(VisionLanguageModel):
     pad_side = "right"
     takes_instruction = True
+    reranks = False
 
     def _load_network(self, checkpoint: Checkpoint) -> Any:
+        if _adapter_expects_output_layer(checkpoint.files):
+            return checkpoint.network(
+                transformers.AutoModelForImageTextToText, unused={"lm_head.weight"}
+            ).base_model
         return checkpoint.network(transformers.AutoModel)
 
     def warm_up_jobs(self) -> list[Job]:
@@ -53,4 +61,42 @@ class LastTokenEmbedder(VisionLanguageModel):
         hidden = self.network(**self.place(inputs), use_cache=False).last_hidden_state
         # The pooled token is also the pad token, so only the mask can find it.
         last = inputs["attention_mask"].sum(dim=1) - 1
-        return hidden[torch.arange(len(hidden)), last.to(hidden.device)]
+        return self.pool(hidden[torch.arange(len(hidden)), last.to(hidden.device)])
+
+    def pool(self, last_hidden: torch.Tensor) -> torch.Tensor:
+        return last_hidden
+
+
+class Reranker(LastTokenEmbedder):
+    """Qwen3-VL-Reranker. Its "vector" is one number: the logit of yes, less the logit of no."""
+
+    reranks = True
+    adds_special_tokens = False  # the position after the generation prompt is the one that is read
+
+    def _load_network(self, checkpoint: Checkpoint) -> Any:
+        network = checkpoint.network(transformers.AutoModelForImageTextToText)
+        yes, no = self.processor.tokenizer.convert_tokens_to_ids(["yes", "no"])
+        weights = network.get_output_embeddings().weight.detach()
+        self._direction = (weights[yes].float() - weights[no].float())[:, None]
+        return network.base_model
+
+    def pool(self, last_hidden: torch.Tensor) -> torch.Tensor:
+        return last_hidden.float() @ self._direction.to(last_hidden.device)
+
+
+def is_reranker(files: ModelFiles) -> bool:
+    """Its architecture is the chat model's, so only its name, card or template can tell."""
+    return (
+        "rerank" in Path(files.source).name.lower()
+        or files.pipeline_tag() == "text-ranking"
+        or "Judge whether the Document" in files.base().chat_template()
+    )
+
+
+def _adapter_expects_output_layer(files: ModelFiles) -> bool:
+    """An adapter names its layers from the class that it was trained on."""
+    path = files.base() != files and files.path("adapter_model.safetensors")
+    if not path:
+        return False
+    with loading(str(path)), safe_open(path, "numpy") as weights:
+        return any(name.startswith("base_model.model.model.") for name in weights.keys())  # noqa: SIM118

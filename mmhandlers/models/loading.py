@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -14,6 +15,9 @@ from mmhandlers.models.placement import Placement
 from mmhandlers.settings import Settings
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+BYTES_PER_WEIGHT: dict[str | None, float] = {"int8": 1, "int4": 0.5}
+# The encoders and the output layer are small, and lose the most.
+NOT_QUANTIZED = [r"(.*\.)?(lm_head|proj_out|visual|vision_\w+|audio_tower|connector|multi_modal_projector)\b"]
 WEIGHTS_SHARE_OF_GPU = 0.75  # beyond this a model is spread, to leave room for images and caches
 
 
@@ -40,6 +44,7 @@ class Checkpoint:
     files: ModelFiles
     placement: Placement
     settings: Settings
+    quantize: str | None = None
 
     def config(self) -> Any:
         return self._load(transformers.AutoConfig, self.files.base(), "config")
@@ -60,6 +65,7 @@ class Checkpoint:
             device_map=self._device_map(auto_class),
             weights_only=True,
             output_loading_info=True,
+            **self._quantization(),
         )
         refuse_missing(base.source, set(report["missing_keys"]) - set(unused))
         if {"cpu", "disk"} & set(getattr(network, "hf_device_map", {}).values()) and self.placement.spread:
@@ -72,13 +78,29 @@ class Checkpoint:
                 files.source, trust_remote_code=self.settings.trust_remote_code, **options
             )
 
+    def _quantization(self) -> dict[str, Any]:
+        if self.quantize is None:
+            return {}
+        if find_spec("bitsandbytes") is None:
+            raise StartupError(
+                "MMHANDLERS_QUANTIZE needs the package bitsandbytes. Add it to requirements.txt."
+            )
+        config = transformers.BitsAndBytesConfig(
+            load_in_8bit=self.quantize == "int8",
+            load_in_4bit=self.quantize == "int4",
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_compute_dtype=self.placement.dtype,
+            llm_int8_skip_modules=NOT_QUANTIZED,
+        )
+        return {"quantization_config": config}
+
     def _device_map(self, auto_class: Any) -> Any:
         """One GPU is faster than several, so spread only a model that needs it."""
         if not self.placement.spread:
             return {"": self.placement.device}
         with torch.device("meta"):
             outline = auto_class.from_config(self.config(), trust_remote_code=self.settings.trust_remote_code)
-        needed = outline.num_parameters() * self.placement.dtype.itemsize
+        needed = outline.num_parameters() * BYTES_PER_WEIGHT.get(self.quantize, self.placement.dtype.itemsize)
         free, _ = torch.cuda.mem_get_info(0)
         return {"": self.placement.device} if needed < free * WEIGHTS_SHARE_OF_GPU else "auto"
 

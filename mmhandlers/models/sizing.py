@@ -58,6 +58,10 @@ def snap_sized(size: Size, step: int, sizing: Sizing) -> Size:
     return snap(size, step, sizing.min_pixels, sizing.max_pixels)
 
 
+def _lowest_cap(sizings: Sequence[Sizing]) -> int | None:
+    return min((sizing.max_pixels for sizing in sizings if sizing.max_pixels), default=None)
+
+
 class Sizer:
     """For any processor: shrink the image, and leave the rest to it."""
 
@@ -83,13 +87,14 @@ class Sizer:
         """The max_pixels that keeps an image within so many tokens."""
         return None
 
-    def processor_options(self, caps: Sequence[int]) -> dict[str, Any]:
-        """What stops the processor from undoing these caps."""
+    def processor_options(self, sizings: Sequence[Sizing]) -> dict[str, Any]:
+        """What stops the processor from undoing `fit`, for the images of one prompt."""
+        cap = _lowest_cap(sizings)
         most = getattr(self.image_processor, "max_patches", None)  # InternVL, GOT-OCR and their like
-        if not caps or not most:
+        if not cap or not most:
             return {}
         tile = self.image_processor.size["height"] * self.image_processor.size["width"]
-        return {"max_patches": min(most, max(1, min(caps) // tile - 1))}
+        return {"max_patches": min(most, max(1, cap // tile - 1))}
 
 
 class GridSizer(Sizer):
@@ -115,9 +120,9 @@ class GridSizer(Sizer):
     def pixels_for(self, tokens: int) -> int:
         return max(1, tokens - 2) * self.step**2
 
-    def processor_options(self, caps: Sequence[int]) -> dict[str, Any]:
+    def processor_options(self, sizings: Sequence[Sizing]) -> dict[str, Any]:
         # Near its floor, the processor would scale a capped image back up.
-        if not caps or min(caps) >= 2 * self.floor:
+        if (_lowest_cap(sizings) or math.inf) >= 2 * self.floor:
             return {}
         return {"size": {"shortest_edge": 1, "longest_edge": self.image_processor.size["longest_edge"]}}
 
@@ -126,10 +131,15 @@ class QwenSizer(GridSizer):
     """Resizes with Pillow before the processor does, as qwen-vl-utils does: the pixels must be the same."""
 
     def _resize(self, image: Image.Image, sizing: Sizing) -> Image.Image:
-        if sizing.max_side:  # the embedding recipe, which leaves the rest to the processor
+        if sizing.resizer == "processor":
             return super()._resize(image, sizing)
         image = pad_strip(image)
         return image.resize(snap_sized(image.size, self.step, sizing))
+
+    def processor_options(self, sizings: Sequence[Sizing]) -> dict[str, Any]:
+        if all(sizing.resizer == "utils" for sizing in sizings):
+            return {"do_resize": False}
+        return super().processor_options(sizings)
 
 
 class TileSizer(Sizer):
@@ -164,7 +174,7 @@ class TileSizer(Sizer):
     def pixels_for(self, tokens: int) -> int:
         return max(1, tokens // self.tokens_per_tile) * self.tile**2
 
-    def processor_options(self, caps: Sequence[int]) -> dict[str, Any]:
+    def processor_options(self, sizings: Sequence[Sizing]) -> dict[str, Any]:
         return {"do_resize": False}  # done above, for each image by its own cap
 
 

@@ -18,7 +18,7 @@ from mmhandlers.media.parts import (
     parts_of,
     replace_parts,
 )
-from mmhandlers.models import frames
+from mmhandlers.models import frames, reading
 from mmhandlers.models.base import Inputs, Model, Prompt
 from mmhandlers.models.chat import ChatWriter
 from mmhandlers.models.jobs import Embed, Generate, Job, Sampling
@@ -26,19 +26,12 @@ from mmhandlers.models.loading import Checkpoint
 from mmhandlers.models.sizing import GridSizer, QwenSizer, choose_sizer
 from mmhandlers.models.visuals import VisualFitter, Visuals
 
-DOCTAGS_OPENING = "<doctag>"
-# The prompt that each OCR model was trained to read a page with.
-PAGE_PROMPTS = {
-    "glm_ocr": "Text Recognition:",
-    "paddleocr_vl": "OCR:",
-    "doctags": "Convert this page to docling.",
-}
-GENERAL_PAGE_PROMPT = "Transcribe all the text in this image."
 ANSWER_SHARE = 4  # media leave room for the answer, up to a quarter of the context
 
 
 class VisionLanguageModel(Model):
     intake = Intake(("image", "video"))
+    adds_special_tokens = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         processor = checkpoint.processor()
@@ -53,19 +46,15 @@ class VisionLanguageModel(Model):
         super().__init__(self._load_network(checkpoint), processor.tokenizer, source)
         self.sizer = choose_sizer(processor, self.network.config.model_type)
         self.visuals = VisualFitter(self.sizer, checkpoint.settings)
-        self.writes_doctags = DOCTAGS_OPENING in self.tokenizer.get_added_vocab()
+        self.reader = reading.reader_for(self.network.config.model_type, self.tokenizer)
+        self.layout_ids = reading.location_ids(self.tokenizer)
 
     def _load_network(self, checkpoint: Checkpoint) -> Any:
         return checkpoint.network(transformers.AutoModelForImageTextToText)
 
-    @property
-    def page_prompt(self) -> str:
-        family = "doctags" if self.writes_doctags else self.network.config.model_type
-        return PAGE_PROMPTS.get(family, GENERAL_PAGE_PROMPT)
-
     def text_of(self, tokens: list[int]) -> str:
         # DocTags are special tokens, and they are the answer.
-        skip = not self.writes_doctags
+        skip = not self.reader.writes_doctags
         return self.tokenizer.decode(tokens, skip_special_tokens=skip, clean_up_tokenization_spaces=False)
 
     def warm_up_jobs(self) -> list[Job]:
@@ -131,16 +120,19 @@ class VisionLanguageModel(Model):
     def _process(self, text: str, visuals: Visuals) -> Inputs:
         media: dict[str, Any] = {}
         if visuals.images:
-            media |= {"images": visuals.images, "images_kwargs": self.sizer.processor_options(visuals.caps)}
+            media |= {
+                "images": visuals.images,
+                "images_kwargs": self.sizer.processor_options(visuals.sizings),
+            }
         if visuals.clips:
             options = {
                 "video_metadata": [clip.metadata() for clip in visuals.clips],
                 "do_sample_frames": False,
             }
-            if any(clip.is_capped for clip in visuals.clips):
+            if any(clip.is_final for clip in visuals.clips):
                 options["do_resize"] = False
             media |= {"videos": [clip.pixels() for clip in visuals.clips], "videos_kwargs": options}
-        special = self.chat.adds_special_tokens(text)
+        special = self.adds_special_tokens and self.chat.adds_special_tokens(text)
         return dict(self.processor(text=[text], add_special_tokens=special, return_tensors="pt", **media))
 
     def _sizes(self, inputs: Inputs, visuals: Visuals) -> list[list[int]]:

@@ -8,7 +8,7 @@ from PIL import Image
 
 from mmhandlers.ahead import map_ahead
 from mmhandlers.errors import LimitError
-from mmhandlers.media.parts import Picture, naming
+from mmhandlers.media.parts import Picture, Sizing, naming
 from mmhandlers.models.frames import TOKENS_AROUND_A_PAIR, QwenClip
 from mmhandlers.models.sizing import Sizer
 from mmhandlers.settings import Settings
@@ -20,7 +20,7 @@ DECODERS = 4
 class Visuals:
     images: list[Image.Image]
     clips: list[QwenClip]
-    caps: list[int]  # every max_pixels that was applied to an image
+    sizings: list[Sizing]  # as they were applied to the images
     warnings: tuple[str, ...] = ()
 
 
@@ -30,7 +30,7 @@ class VisualFitter:
         self.settings = settings
 
     def fit_one(self, picture: Picture, cap: int | None = None) -> Image.Image:
-        sizing = replace(picture.sizing, max_pixels=_lowest(picture.sizing.max_pixels, cap))
+        sizing = _capped(picture.sizing, cap)
         with naming(picture.field):
             return self.sizer.fit(picture.render(sizing.max_pixels), sizing)
 
@@ -71,9 +71,8 @@ class VisualFitter:
                     f"The images of one prompt hold more than {self.settings.max_image_pixels} pixels "
                     "(MMHANDLERS_MAX_IMAGE_PIXELS). Send fewer, or set 'max_pixels'."
                 )
-        caps = (_lowest(picture.sizing.max_pixels, cap) for picture in pictures)
-        return Visuals(images, clips, [cap for cap in caps if cap])
+        return Visuals(images, clips, [_capped(picture.sizing, cap) for picture in pictures])
 
 
-def _lowest(*caps: int | None) -> int | None:
-    return min((cap for cap in caps if cap), default=None)
+def _capped(sizing: Sizing, cap: int | None) -> Sizing:
+    return sizing if cap is None else replace(sizing, max_pixels=min(cap, sizing.max_pixels or cap))

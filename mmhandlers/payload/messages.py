@@ -117,7 +117,7 @@ def read_reference(kind: Kind, value: Any, field: str, options: MediaOptions) ->
     if (values.get("resized_height") is None) != (values.get("resized_width") is None):
         raise InputError(f"Invalid {field}: give both 'resized_height' and 'resized_width', or neither.")
     values["fps"] = values.get("sample_fps") or values["fps"]
-    sizing = Sizing(**{key.name: values.get(key.name) for key in fields(Sizing)})
+    sizing = Sizing(**{key.name: values[key.name] for key in fields(Sizing) if key.name in values})
     return Reference(kind, source, field, sizing, options.pages, options.password, options.sample_rate)
 
 

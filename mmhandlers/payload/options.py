@@ -1,9 +1,10 @@
 """Typed request options, and our own words for what is wrong with them."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic_core import from_json
 
 from mmhandlers.errors import InputError
 
@@ -27,6 +28,15 @@ def _page_list(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list) else _number_as_text(value)
 
 
+def _from_json(value: Any) -> Any:
+    """An object arrives as text from a query string, a CSV cell or the command line."""
+    try:
+        return from_json(value) if isinstance(value, str) else value
+    except ValueError:
+        raise ValueError("should be a JSON object") from None
+
+
+FROM_JSON = BeforeValidator(_from_json)
 NUMERIC = BeforeValidator(_not_boolean)
 Count = Annotated[int, Field(gt=0, lt=2**53), NUMERIC]
 Positive = Annotated[float, Field(gt=0, le=1e6), NUMERIC]
@@ -38,6 +48,10 @@ Stop = Annotated[str, Field(min_length=1, max_length=256)]
 
 class Fields(BaseModel):
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
+
+    @classmethod
+    def names(cls) -> set[str]:
+        return {field.alias or name for name, field in cls.model_fields.items()}
 
 
 class MediaOptions(Fields):
@@ -69,6 +83,30 @@ class Options(MediaOptions):
     details: bool = False
 
 
+class NamedSchema(Fields):
+    body: dict[str, Any] = Field(alias="schema")
+
+
+class ResponseFormat(Fields):
+    """OpenAI's forms: the chat API nests the schema in `json_schema`, the Responses API does not."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    body: dict[str, Any] | None = Field(None, alias="schema")
+
+    @model_validator(mode="after")
+    def _has_its_schema(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None and self.body is None:
+            raise ValueError('needs "json_schema": {"schema": {...}}')
+        return self
+
+    @property
+    def required(self) -> dict[str, Any] | None:
+        if self.type == "text":
+            return None
+        return (self.json_schema.body if self.json_schema else self.body) or {"type": "object"}
+
+
 class GenerationOptions(Options):
     """The options of every task that generates text."""
 
@@ -80,6 +118,8 @@ class GenerationOptions(Options):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100), NUMERIC] | None = None
     seed: Annotated[int, Field(ge=-(2**63), lt=2**63), NUMERIC] | None = None
     stop: Annotated[tuple[Stop, ...], Field(max_length=16), BeforeValidator(_one_or_many)] = ()
+    system: Words | None = None
+    response_format: Annotated[ResponseFormat, FROM_JSON] | None = None
 
 
 F = TypeVar("F", bound=Fields)
@@ -87,7 +127,7 @@ F = TypeVar("F", bound=Fields)
 
 def validate(fields: type[F], values: Mapping[str, Any], where: str = "") -> F:
     """Build `fields` from the values that are present; an error names the field, never its value."""
-    known = {name: values[name] for name in fields.model_fields if values.get(name) is not None}
+    known = {name: values[name] for name in fields.names() if values.get(name) is not None}
     try:
         return fields(**known)
     except ValidationError as error:

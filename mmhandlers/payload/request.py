@@ -1,6 +1,5 @@
 """Read a request body into items."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Generic, Literal
 
@@ -8,27 +7,19 @@ from PIL import Image
 from typing_extensions import TypeVar
 
 from mmhandlers.errors import InputError
-from mmhandlers.media.parts import Kind, Message, Messages, Part, Text
+from mmhandlers.media.parts import Message, Messages, Part, Text
+from mmhandlers.payload.content import CONTENT_KEYS, Layer, find_content, read_parts
 from mmhandlers.payload.limits import Totals, check_body, check_item_count, check_output_tokens
-from mmhandlers.payload.messages import is_absent, is_conversation, read_messages, read_reference, read_text
+from mmhandlers.payload.messages import is_absent, is_conversation, read_messages
 from mmhandlers.payload.options import Options, validate
 from mmhandlers.payload.unknown import report_unknown
 from mmhandlers.settings import Settings
 
-# Names for one field. Media come first, in the order in which a short form's prompt holds them.
-CONTENT: dict[str, tuple[str, ...]] = {
-    "video": ("video", "video_base64", "video_url"),
-    "image": ("image", "image_base64", "image_url"),
-    "audio": ("audio", "audio_base64", "audio_url"),
-    "text": ("text", "prompt", "question"),
-}
-MEDIA: tuple[Kind, ...] = ("video", "image", "audio")
-CONTENT_KEYS = {key for keys in CONTENT.values() for key in keys}
 TOKEN_LIMIT_KEYS = ("max_new_tokens", "max_tokens", "max_completion_tokens")
 KNOWN_KEYS = {*CONTENT_KEYS, *TOKEN_LIMIT_KEYS, "inputs", "parameters", "messages"}
+RANKING_KEYS = ("query", "documents")
 
 OptionsT = TypeVar("OptionsT", bound=Options, default=Any, covariant=True)
-Layer = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
@@ -38,6 +29,7 @@ class Dialect:
     bare: Literal["text", "image", "audio"] = "image"  # what `inputs` is when it is a lone string
     preferred: tuple[str, ...] = ()  # keys that win over their other names
     bare_needs_text: bool = False  # a lone string without a prompt is a dummy, not media
+    ranks: bool = False  # `query` and `documents` are read, into turns with the roles query and document
 
 
 @dataclass(frozen=True)
@@ -48,7 +40,7 @@ class Item(Generic[OptionsT]):
     options: OptionsT
     text: str | None = None  # the text, prompt or question field; it is also in `messages`
     # How it was sent: as messages, as named fields, as a lone value, or that with a top-level question.
-    form: Literal["messages", "fields", "bare", "bare_question"] = "fields"
+    form: Literal["messages", "fields", "bare", "bare_question", "ranking"] = "fields"
     warnings: tuple[str, ...] = ()
 
 
@@ -115,21 +107,58 @@ def _read_item(
         value = {"messages": value}
     is_bare = not isinstance(value, dict) and not is_absent(value)
     layers = [*_layers(value), *shared] if isinstance(value, dict) else shared
-    report_unknown({key for layer in layers for key in layer}, KNOWN_KEYS | set(options_type.model_fields))
+    report_unknown(
+        {key for layer in layers for key in layer},
+        KNOWN_KEYS | options_type.names() | ({*RANKING_KEYS} if dialect.ranks else set()),
+    )
     options = validate(options_type, {"max_pixels": settings.max_pixels} | _merge(layers))
-    found, warnings = _find_content(layers, dialect)
+    found, warnings = find_content(layers, dialect.preferred)
     if is_bare:
         found[_bare_field(value, dialect, "text" in found)] = ("inputs", value)
-    parts = _read_parts(found, options)
+    parts = read_parts(found, options)
     text = next((part.text for part in parts if isinstance(part, Text)), None)
     item = Item((Message("user", parts),), options, text, warnings=warnings)
-    conversation = next((layer["messages"] for layer in layers if layer.get("messages") is not None), None)
+    conversation, query, documents = (_first(layers, key) for key in ("messages", *RANKING_KEYS))
+    if dialect.ranks and (query is not None or documents is not None):
+        if parts or conversation is not None:
+            raise InputError(
+                "Put the text and media to rank inside 'query' and 'documents', not beside them."
+            )
+        return _read_ranking(query, documents, dialect, options, settings)
     if conversation is not None:
         return replace(item, messages=_join(read_messages(conversation, options), parts), form="messages")
     if is_bare:
         asked = bool(shared) and shared[-1].get("question") is not None
         return replace(item, form="bare_question" if asked else "bare")
     return item
+
+
+def _first(layers: list[Layer], key: str) -> Any:
+    return next((layer[key] for layer in layers if layer.get(key) is not None), None)
+
+
+def _read_ranking(query: Any, documents: Any, dialect: Dialect, options: Options, settings: Settings) -> Item:
+    if not isinstance(documents, list):
+        raise InputError(
+            "Invalid documents: should be a list of strings, or of objects with 'text' and 'image'."
+        )
+    check_item_count(len(documents), "documents", settings)
+    entries = [
+        ("query", "query", query),
+        *(("document", f"documents[{i}]", each) for i, each in enumerate(documents)),
+    ]
+    messages, warnings = [], []
+    for role, field, value in entries:
+        fields = value if isinstance(value, dict) else {"text": value}
+        report_unknown(fields.keys(), CONTENT_KEYS)
+        found, unused = find_content([fields], dialect.preferred)
+        if not found:
+            raise InputError(
+                f"Invalid {field}: should be a string, or an object with 'text', 'image' or 'video'."
+            )
+        messages.append(Message(role, read_parts(found, options, f"{field}.")))
+        warnings += unused
+    return Item(tuple(messages), options, form="ranking", warnings=tuple(warnings))
 
 
 def _merge(layers: list[Layer]) -> dict[str, Any]:
@@ -141,30 +170,6 @@ def _merge(layers: list[Layer]) -> dict[str, Any]:
                 merged["max_new_tokens"] = present.pop(key)
         merged.update(present)
     return merged
-
-
-def _find_content(
-    layers: list[Layer], dialect: Dialect
-) -> tuple[dict[str, tuple[str, Any]], tuple[str, ...]]:
-    """For each content field, the key that supplies it and its value."""
-    found, warnings = {}, []
-    for name, keys in CONTENT.items():
-        ranked = sorted(keys, key=lambda key: key not in dialect.preferred)
-        for layer in layers:
-            given = [key for key in ranked if not _is_missing(name, layer.get(key))]
-            if given:
-                found[name] = (given[0], layer[given[0]])
-                warnings += [
-                    f"'{key}' was not used: '{given[0]}' is the same field, and wins."
-                    for key in given[1:]
-                    if not (isinstance(layer[key], str) and layer[key] == str(layer[given[0]]))
-                ]
-                break
-    return found, tuple(warnings)
-
-
-def _is_missing(name: str, value: Any) -> bool:
-    return value is None or (isinstance(value, str) and not value) if name == "text" else is_absent(value)
 
 
 def _bare_field(value: Any, dialect: Dialect, has_text: bool) -> str:
@@ -179,22 +184,6 @@ def _bare_field(value: Any, dialect: Dialect, has_text: bool) -> str:
             "Send 'messages', or 'image' and 'prompt'. A lone string needs a 'question' beside it."
         )
     return dialect.bare
-
-
-def _read_parts(found: dict[str, tuple[str, Any]], options: Options) -> tuple[Part, ...]:
-    parts: list[Part] = []
-    for kind in MEDIA:
-        if kind not in found:
-            continue
-        key, value = found[kind]
-        if kind == "image" and isinstance(value, list):
-            parts += [read_reference(kind, each, f"{key}[{i}]", options) for i, each in enumerate(value)]
-        else:
-            parts.append(read_reference(kind, value, key, options))
-    if "text" in found:
-        key, value = found["text"]
-        parts.append(read_text(value, key))
-    return tuple(parts)
 
 
 def _join(messages: Messages, extra: tuple[Part, ...]) -> Messages:

@@ -1,15 +1,15 @@
-"""audio-chat: an answer about a recording, or its transcript."""
+"""audio-chat: an answer about a recording of any length, or its transcript."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from mmhandlers.errors import InputError
-from mmhandlers.media.parts import Audio, Message, Messages, Text, parts_of, replace_parts
+from mmhandlers.media.parts import Audio, Message, Messages, Part, Text, parts_of, replace_parts
 from mmhandlers.models.jobs import Generate, Generation
-from mmhandlers.payload.options import GenerationOptions
+from mmhandlers.payload.options import GenerationOptions, NonNegative, Positive, Words
 from mmhandlers.payload.request import Dialect, Item, Request
-from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from
+from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from, with_system
 
 PROMPT = "Analyze this music audio."
 MAX_NEW_TOKENS = 384
@@ -20,47 +20,78 @@ class NoAudio(InputError):
     """Existing clients get this one error in the reply, not as a status."""
 
 
+class AudioOptions(GenerationOptions):
+    start: NonNegative = 0
+    end: Positive | None = None
+    segments: bool = False
+    language: Words | None = None
+
+
 class AudioTask(Task):
     name = "audio-chat"
     model_kind = "audio"
     default_model = "Qwen/Qwen2-Audio-7B-Instruct"
+    options = AudioOptions
     prefers_float16 = True
     dialect = Dialect(bare="audio", preferred=("prompt", "audio_base64"))
 
-    def prepare(self, item: Item[GenerationOptions]) -> Iterable[Generate]:
-        recordings = parts_of(item.messages, Audio)
+    def prepare(self, item: Item[AudioOptions]) -> Iterable[Generate]:
+        options = item.options
+        messages = replace_parts(item.messages, lambda part: (_stretch(part, options),))
+        recordings = parts_of(messages, Audio)
         if not recordings and (item.form != "messages" or self.model.only_transcribes):
             raise NoAudio("audio_base64 is required")
         if self.model.only_transcribes:
-            sampling = sampling_from(item.options, self.model.context, temperature=0)
-            windows = (window for audio in recordings for window in self.model.windows(audio))
-            return [Generate((Message("user", (window,)),), sampling) for window in windows]
-        messages = item.messages
+            return self._transcribe(recordings, options)
+        if options.language:
+            raise InputError("Invalid language: only Whisper takes it. Name the language in the prompt.")
         if item.form != "messages":
             messages = (Message("user", (*recordings, Text((item.text or PROMPT).strip()))),)
-        job = Generate(
-            messages, sampling_from(item.options, MAX_NEW_TOKENS, TEMPERATURE), item.form == "messages"
-        )
-        if len(recordings) != 1 or self.model.fits(messages, job.sampling.max_new_tokens):
-            return [job]
+        uses_template = item.form == "messages" or bool(options.system)
+        sampling = sampling_from(options, MAX_NEW_TOKENS, TEMPERATURE)
+        return self._fitted(Generate(with_system(messages, options.system), sampling, uses_template), options)
+
+    def _transcribe(self, recordings: list[Audio], options: AudioOptions) -> list[Generate]:
+        sampling = sampling_from(options, self.model.context, temperature=0)
+        if sampling.schema:
+            raise InputError("Invalid response_format: Whisper only transcribes, and cannot follow a schema.")
+        windows = (window for audio in recordings for window in self.model.windows(audio))
         return [
-            replace(job, messages=_hearing(messages, window)) for window in self.model.windows(recordings[0])
+            Generate((Message("user", (window,)),), sampling, language=options.language) for window in windows
         ]
 
-    def finish(self, item: Item[GenerationOptions], results: Sequence[Generation]) -> dict[str, Any]:
+    def _fitted(self, job: Generate, options: AudioOptions) -> list[Generate]:
+        """One prompt for the whole recording if the context holds it; else one for each window."""
+        recordings = parts_of(job.messages, Audio)
+        if options.segments and len(recordings) != 1:
+            raise InputError("Invalid segments: it needs a request with exactly one recording.")
+        if not options.segments:
+            if len(recordings) != 1 or self.model.fits(job.messages, job.sampling.max_new_tokens):
+                return [job]
+            if job.sampling.schema and recordings[0].seconds > self.model.window_seconds:
+                raise InputError(
+                    "The recording does not fit the model's context, so it cannot get one JSON answer. "
+                    "Choose a stretch with 'start' and 'end', or set 'segments': true."
+                )
+        return [
+            replace(job, messages=_hearing(job.messages, window))
+            for window in self.model.windows(recordings[0])
+        ]
+
+    def finish(self, item: Item[AudioOptions], results: Sequence[Generation]) -> dict[str, Any]:
+        options, transcribes = item.options, self.model.only_transcribes
         texts = [result.text.strip() for result in results]
-        text = (" " if self.model.only_transcribes else "\n\n").join(text for text in texts if text)
-        reply: dict[str, Any] = {"generated_text": text}
+        reply: dict[str, Any] = {"generated_text": (" " if transcribes else "\n\n").join(filter(None, texts))}
         if item.form.startswith("bare"):
-            reply["text"] = text
-        if len(results) > 1:
+            reply["text"] = reply["generated_text"]
+        if options.segments or len(results) > 1:
             reply["segments"] = [
-                {**result.given["audio"][0], "text": said}
-                for result, said in zip(results, texts, strict=True)
+                {**result.given["audio"][0], "text": text, "finish_reason": result.finish_reason}
+                for result, text in zip(results, texts, strict=True)
             ]
-        if self.model.only_transcribes and parts_of(item.messages, Text):
+        if transcribes and (options.system or parts_of(item.messages, Text)):
             reply["warnings"] = ["Whisper only transcribes: the text of the request was not used."]
-        elif len(results) > 1 and not self.model.only_transcribes:
+        elif len(results) > 1 and not (transcribes or options.segments):
             reply["warnings"] = [
                 "The recording does not fit the model's context, so each window was answered alone."
             ]
@@ -70,6 +101,18 @@ class AudioTask(Task):
         if not request.is_batch and isinstance(outcomes[0], NoAudio):
             return in_band(outcomes[0])
         return super().reply(request, outcomes)
+
+
+def _stretch(part: Part, options: AudioOptions) -> Part:
+    if not isinstance(part, Audio):
+        return part
+    stop = len(part.samples) if options.end is None else round(options.end * part.rate)
+    stretch = part.between(round(options.start * part.rate), stop)
+    if not len(stretch.samples):
+        raise InputError(
+            f"Invalid start: it should come before 'end', and {part.field} lasts {part.seconds:.2f} s."
+        )
+    return stretch
 
 
 def _hearing(messages: Messages, window: Audio) -> Messages:

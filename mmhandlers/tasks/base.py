@@ -4,7 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, ClassVar
 
-from mmhandlers.errors import MMHandlersError
+from mmhandlers.errors import InputError, MMHandlersError
+from mmhandlers.media.parts import Message, Messages, Text
 from mmhandlers.models.jobs import Job, Sampling
 from mmhandlers.models.kinds import ModelKind
 from mmhandlers.payload.options import GenerationOptions, Options
@@ -70,8 +71,14 @@ def sampling_from(
     max_new_tokens: int,
     temperature: float | None = None,
     repetition_penalty: float | None = None,
+    schema: Mapping[str, Any] | None = None,
 ) -> Sampling:
     """The caller's options over a task's defaults. Where both are silent, the model's own config decides."""
+    schema = schema or (options.response_format.required if options.response_format else None)
+    if schema and options.stop:
+        raise InputError(
+            "Invalid stop: it could cut the JSON that the schema asks for. Send one or the other."
+        )
     if options.do_sample is False:
         temperature = 0
     elif options.temperature is not None:
@@ -86,4 +93,15 @@ def sampling_from(
         repetition_penalty=options.repetition_penalty or repetition_penalty,
         seed=options.seed,
         stop=options.stop,
+        schema=schema,
     )
+
+
+def with_system(messages: Messages, system: str | None) -> Messages:
+    if not system:
+        return messages
+    if messages[0].role == "system":
+        raise InputError(
+            "The messages already open with a system turn; remove it, or the option that adds one."
+        )
+    return (Message("system", (Text(system),)), *messages)

@@ -8,7 +8,7 @@ from mmhandlers.media.parts import Message, Text, Video
 from mmhandlers.models.jobs import Generate, Generation
 from mmhandlers.payload.options import GenerationOptions
 from mmhandlers.payload.request import Dialect, Item, Request
-from mmhandlers.tasks.base import Outcome, Task, listed_if_bare, sampling_from
+from mmhandlers.tasks.base import Outcome, Task, listed_if_bare, sampling_from, with_system
 
 MAX_NEW_TOKENS = 128
 CAPTION_PROMPT = "Describe this {}."
@@ -27,7 +27,9 @@ class ChatTask(Task):
                 raise InputError("Send 'messages', or 'image' and 'prompt'.")
             subject = "video" if isinstance(media[0], Video) else "image"
             messages = (Message("user", (*media, Text(CAPTION_PROMPT.format(subject)))),)
-        return [Generate(messages, sampling_from(item.options, MAX_NEW_TOKENS))]
+        return [
+            Generate(with_system(messages, item.options.system), sampling_from(item.options, MAX_NEW_TOKENS))
+        ]
 
     def finish(self, item: Item[GenerationOptions], results: Sequence[Generation]) -> dict[str, Any]:
         text = results[0].text

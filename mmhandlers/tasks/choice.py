@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 from pathlib import Path
 
 from safetensors import safe_open
@@ -10,10 +9,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from mmhandlers.errors import StartupError
 from mmhandlers.models.dual_encoder import is_dual_encoder
-from mmhandlers.models.files import ModelFiles, holds_weights
+from mmhandlers.models.files import INDEX_FILE, ModelFiles, holds_weights
 from mmhandlers.models.laguna.spec import SPEC_FILE, holds_checkpoint
+from mmhandlers.models.last_token import is_reranker
 from mmhandlers.models.loading import loading
-from mmhandlers.models.vision_language import DOCTAGS_OPENING
+from mmhandlers.models.reading import DOCTAGS_OPENING
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task
 from mmhandlers.tasks.registry import find_task, task_names
@@ -21,7 +21,7 @@ from mmhandlers.tasks.registry import find_task, task_names
 logger = logging.getLogger(__name__)
 
 EMBEDDING_INSTRUCTION = "Represent the user's input."  # Qwen3-VL-Embedding's template falls back on it
-EMBEDDING_TAGS = ("feature-extraction", "sentence-similarity", "text-ranking", "visual-document-retrieval")
+EMBEDDING_TAGS = ("feature-extraction", "sentence-similarity", "visual-document-retrieval")
 
 
 def choose_task_and_weights(folder: Path | None, settings: Settings) -> tuple[type[Task], ModelFiles]:
@@ -79,12 +79,13 @@ def infer_task(files: ModelFiles) -> str | None:
         return None
     if "ocr" in model_type or DOCTAGS_OPENING in base.text("tokenizer.json"):
         return "ocr"
-    tag = re.search(r"^pipeline_tag:\s*['\"]?([\w-]+)", files.text("README.md"), re.MULTILINE)
-    template = base.text("chat_template.jinja") + base.text("chat_template.json")
-    if (tag and tag[1] in EMBEDDING_TAGS) or EMBEDDING_INSTRUCTION in template or files.path("modules.json"):
+    tag, template = files.pipeline_tag(), base.chat_template()
+    if is_reranker(files):
+        return "vl-embedding"
+    if (tag in EMBEDDING_TAGS) or EMBEDDING_INSTRUCTION in template or files.path("modules.json"):
         return "vl-embedding"
     if (
-        (tag and tag[1] == "image-text-to-text")
+        tag == "image-text-to-text"
         or _has_output_layer(base)
         or base.json("generation_config.json").get("do_sample")
     ):
@@ -94,7 +95,7 @@ def infer_task(files: ModelFiles) -> str | None:
 
 
 def _has_output_layer(files: ModelFiles) -> bool:
-    names = list(files.json("model.safetensors.index.json").get("weight_map", ()))
+    names = list(files.json(INDEX_FILE).get("weight_map", ()))
     if not names and (path := files.path("model.safetensors")):
         with loading(str(path)), safe_open(path, "numpy") as weights:
             names = weights.keys()

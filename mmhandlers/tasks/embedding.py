@@ -1,31 +1,35 @@
-"""vl-embedding: one vector for a text, an image, or both."""
+"""vl-embedding: one vector for text, images and video; or a ranking of documents against a query."""
 
+import base64
+import hashlib
+import json
+import math
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import Any
+from functools import cached_property
+from typing import Any, Literal
 
 import numpy as np
 
 from mmhandlers.errors import InputError
-from mmhandlers.media.parts import Message, Messages, Part, Picture, Text, replace_parts
+from mmhandlers.media.parts import Message, Messages, Text, parts_of
+from mmhandlers.models.files import ModelFiles
 from mmhandlers.models.jobs import Embed, Embedding
 from mmhandlers.payload.limits import check_item_count
-from mmhandlers.payload.options import Options, Words
+from mmhandlers.payload.options import Count, Options, Words
 from mmhandlers.payload.request import Dialect, Item, Request
-from mmhandlers.tasks.base import Outcome, Task, raised
-
-# Users hold indexes built with exactly these two values.
-INSTRUCTION = (
-    "Represent this retail product for multimodal fashion, beauty, and home catalog retrieval. "
-    "Preserve product identity, category, materials, visible design details, structure, color nuance, "
-    "and style-relevant attributes."
-)
-IMAGE_SIDE = 768
+from mmhandlers.settings import Settings
+from mmhandlers.tasks.base import Outcome, Task, raised, with_system
+from mmhandlers.tasks.embedding_recipes import RECIPES, judging
 
 
 class EmbeddingOptions(Options):
+    instruction: Words | None = None
+    dimensions: Count | None = None
+    max_image_side: Count | None = None
+    encoding_format: Literal["float", "base64"] = "float"
     normalize: bool = True
     truncate: bool = False
+    top_n: Count | None = None
     source_sentence: Words | None = None
     sentences: tuple[Words, ...] | None = None
 
@@ -35,35 +39,116 @@ class EmbeddingTask(Task):
     model_kind = "embedding"
     default_model = "Qwen/Qwen3-VL-Embedding-8B"
     options = EmbeddingOptions
-    dialect = Dialect(bare="text", preferred=("text", "image_base64"))
+    dialect = Dialect(bare="text", preferred=("text", "image_base64"), ranks=True)
+
+    def __init__(self, model: Any, settings: Settings) -> None:
+        super().__init__(model, settings)
+        self.recipe = RECIPES["reranker" if model.reranks else settings.embedding_recipe or "existing"]
 
     def prepare(self, item: Item[EmbeddingOptions]) -> Iterable[Embed]:
         options = item.options
-        if options.source_sentence is None and options.sentences is None:
-            conversations = [item.messages]
-        elif options.source_sentence is None or options.sentences is None or _has_content(item.messages):
+        if item.form == "ranking":
+            conversations = self._ranking(item.messages, options)
+        elif self.model.reranks:
+            raise InputError("This model is a reranker, and gives no vectors. Send 'query' and 'documents'.")
+        else:
+            conversations = [
+                self._instructed(messages, options.instruction) for messages in self._to_embed(item)
+            ]
+        return [
+            Embed(self.recipe.size(messages, self._max_side(options)), options.truncate)
+            for messages in conversations
+        ]
+
+    def _to_embed(self, item: Item[EmbeddingOptions]) -> list[Messages]:
+        source, sentences = item.options.source_sentence, item.options.sentences
+        if source is None and sentences is None:
+            return [item.messages]
+        if source is None or sentences is None or _has_content(item.messages):
             raise InputError(
                 "Send 'source_sentence' and 'sentences' together, and no text or image beside them."
             )
-        else:
-            check_item_count(len(options.sentences), "sentences", self.settings)
-            texts = (options.source_sentence, *options.sentences)
-            conversations = [(Message("user", (Text(text),)),) for text in texts]
-        return [Embed(self._recipe(messages), options.truncate) for messages in conversations]
+        check_item_count(len(sentences), "sentences", self.settings)
+        return [(Message("user", (Text(text),)),) for text in (source, *sentences)]
 
-    def _recipe(self, messages: Messages) -> Messages:
+    def _ranking(self, messages: Messages, options: EmbeddingOptions) -> list[Messages]:
+        query, *documents = (Message("user", message.parts) for message in messages)
+        if self.model.reranks:
+            return [
+                judging(self._instruction(options.instruction), query, document) for document in documents
+            ]
+        # The request's instruction is for its query; documents are embedded as the index was.
+        return [
+            self._instructed((query,), options.instruction),
+            *(self._instructed((each,), None) for each in documents),
+        ]
+
+    def _instructed(self, messages: Messages, asked: str | None) -> Messages:
         if not _has_content(messages):
             raise InputError("Either 'text' or 'image_base64' must be provided")
-        if self.model.takes_instruction and messages[0].role != "system":
-            messages = (Message("system", (Text(INSTRUCTION),)), *messages)
-        return replace_parts(messages, _shrunk)
+        if not asked and (messages[0].role == "system" or not self.model.takes_instruction):
+            return messages
+        return with_system(messages, self._instruction(asked))
+
+    def _instruction(self, asked: str | None) -> str:
+        return self.recipe.tidy(asked or self.settings.instruction or self.recipe.instruction)
+
+    def _max_side(self, options: EmbeddingOptions) -> int | None:
+        return options.max_image_side or self.settings.max_image_side or self.recipe.image.max_side
 
     def finish(self, item: Item[EmbeddingOptions], results: Sequence[Embedding]) -> dict[str, Any]:
-        if item.options.sentences is not None:
-            source, *others = (_unit(result.vector) for result in results)
-            return {"similarities": [float(source @ other) for other in others]}
-        vector = _unit(results[0].vector) if item.options.normalize else results[0].vector
-        return {"embedding": vector.tolist(), "dimension": len(vector)}
+        options = item.options
+        if item.form == "ranking":
+            ranked = sorted(enumerate(self._scores(results, options)), key=lambda pair: -pair[1])
+            return {
+                "results": [
+                    {"index": index, "relevance_score": score} for index, score in ranked[: options.top_n]
+                ]
+            }
+        if options.sentences is not None:
+            return {"similarities": self._scores(results, options)}
+        vector = _cut(results[0].vector, options.dimensions)
+        vector = _unit(vector) if options.normalize else vector
+        as_base64 = options.encoding_format == "base64"
+        return {
+            "embedding": base64.b64encode(vector.astype("<f4").tobytes()).decode()
+            if as_base64
+            else vector.tolist(),
+            "dimension": len(vector),
+            **({"fingerprint": self._fingerprint(item, len(vector))} if options.details else {}),
+        }
+
+    def _scores(self, results: Sequence[Embedding], options: EmbeddingOptions) -> list[float]:
+        if self.model.reranks:
+            return [
+                (1 + math.tanh(result.vector[0] / 2)) / 2 for result in results
+            ]  # a sigmoid that cannot overflow
+        query, *others = (_unit(_cut(result.vector, options.dimensions)) for result in results)
+        return [float(query @ other) for other in others]
+
+    def _fingerprint(self, item: Item[EmbeddingOptions], dimension: int) -> str:
+        """Stored beside indexes: for the same facts it must stay the same in every release."""
+        options = item.options
+        opening = self._instructed(item.messages, options.instruction)[:1]
+        facts = {
+            "weights": self._weights_digest,
+            "dtype": str(self.model.network.dtype),
+            "quantize": self.settings.quantize,
+            "recipe": self.recipe.name,
+            "instruction": "".join(
+                part.text for part in parts_of(opening, Text) if opening[0].role == "system"
+            ),
+            "max_image_side": self._max_side(options),
+            "max_pixels": options.max_pixels,
+            "pdf_dpi": self.settings.pdf_dpi,
+            "dimension": dimension,
+            "normalize": options.normalize,
+        }
+        return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
+
+    @cached_property
+    def _weights_digest(self) -> str:
+        return ModelFiles(self.model.source).weights_digest()
 
     def reply(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
         """InferenceClient takes bare arrays, and fails on an object."""
@@ -78,10 +163,12 @@ def _has_content(messages: Messages) -> bool:
     return any(part != Text("") for message in messages if message.role != "system" for part in message.parts)
 
 
-def _shrunk(part: Part) -> tuple[Part, ...]:
-    if isinstance(part, Picture):
-        return (replace(part, sizing=replace(part.sizing, max_side=IMAGE_SIDE)),)
-    return (part,)
+def _cut(vector: np.ndarray, dimensions: int | None) -> np.ndarray:
+    if dimensions and dimensions > len(vector):
+        raise InputError(
+            f"Invalid dimensions: this model's vectors have {len(vector)}; ask for that many or fewer."
+        )
+    return vector[:dimensions]
 
 
 def _unit(vector: np.ndarray) -> np.ndarray:
@@ -91,5 +178,6 @@ def _unit(vector: np.ndarray) -> np.ndarray:
 def _numbered(outcomes: Sequence[Outcome], is_batch: bool) -> Iterable[Outcome]:
     """A list of bare vectors has no place for an error, so the one that is raised says which item it was."""
     for index, outcome in enumerate(outcomes):
-        is_fine = isinstance(outcome, dict) or not is_batch
-        yield outcome if is_fine else type(outcome)(f"inputs[{index}]: {outcome}")
+        if is_batch and not isinstance(outcome, dict):
+            raise type(outcome)(f"inputs[{index}]: {outcome}")
+        yield outcome

@@ -1,49 +1,131 @@
-"""ocr: the text of an image, or of each page of a document."""
+"""ocr: an image or a document as Markdown, page by page, or its fields as JSON."""
 
+import json
 from collections.abc import Iterable, Sequence
-from typing import Any
+from dataclasses import replace
+from importlib.util import find_spec
+from itertools import groupby
+from typing import Annotated, Any, Literal
 
-from mmhandlers.errors import InferenceError, InputError, MediaError
+from pydantic import Field
+
+from mmhandlers.errors import (
+    DeadlineError,
+    InferenceError,
+    InputError,
+    MediaError,
+    MMHandlersError,
+    StartupError,
+)
 from mmhandlers.media.parts import Message, Messages, Picture, Text, Video, parts_of, replace_parts
 from mmhandlers.models.jobs import Generate, Generation
-from mmhandlers.payload.options import GenerationOptions
+from mmhandlers.models.reading import doctags_to_markdown
+from mmhandlers.payload.options import FROM_JSON, GenerationOptions
 from mmhandlers.payload.request import Dialect, Item, Request
-from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from
+from mmhandlers.settings import Settings
+from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from, with_system
 
 MAX_NEW_TOKENS = 8192
+
+
+class OcrOptions(GenerationOptions):
+    mode: Literal["text", "table", "formula"] | None = None
+    fields: Annotated[dict[str, Any], FROM_JSON, Field(min_length=1)] | None = Field(None, alias="schema")
+    markdown: bool = True
+    stop_loops: bool = True
+
+    @property
+    def json_schema(self) -> dict[str, Any] | None:
+        return self.fields or (self.response_format.required if self.response_format else None)
 
 
 class OcrTask(Task):
     name = "ocr"
     default_model = "zai-org/GLM-OCR"
+    options = OcrOptions
     prefers_float16 = True
+    keeps_partial_results = True
     dialect = Dialect(preferred=("prompt",))
 
-    def prepare(self, item: Item[GenerationOptions]) -> Iterable[Generate]:
-        pictures = parts_of(item.messages, Picture)
+    def __init__(self, model: Any, settings: Settings) -> None:
+        super().__init__(model, settings)
+        if model.reader.writes_doctags and find_spec("docling_core") is None:
+            raise StartupError(f"{model.source} needs the package docling-core. Add it to requirements.txt.")
+
+    def prepare(self, item: Item[OcrOptions]) -> Iterable[Generate]:
+        options, pictures = item.options, parts_of(item.messages, Picture)
         if videos := parts_of(item.messages, Video):
             raise InputError(f"Invalid {videos[0].field}: this task reads images and documents, not video.")
         if not pictures:
             raise InputError("No image was given: send 'image', as base64, a data URI or a URL.")
-        messages = self._with_prompt(item.messages)
-        sampling = sampling_from(item.options, MAX_NEW_TOKENS, temperature=0, repetition_penalty=1)
+        messages = with_system(self._with_prompt(item.messages, options), options.system)
+        sampling = sampling_from(
+            options, MAX_NEW_TOKENS, temperature=0, repetition_penalty=1, schema=options.fields
+        )
+        sampling = replace(sampling, stop_loops=options.stop_loops)
+        if options.json_schema:  # one object for the whole document, so its pages are shown together
+            return [Generate(messages, sampling)]
         return [Generate(_showing(messages, picture), sampling) for picture in pictures]
 
-    def _with_prompt(self, messages: Messages) -> Messages:
+    def _with_prompt(self, messages: Messages, options: OcrOptions) -> Messages:
         *earlier, last = messages
-        if any(part.text for part in parts_of((last,), Text)):
+        has_prompt = any(part.text for part in parts_of((last,), Text))
+        if options.mode and (has_prompt or options.json_schema):
+            raise InputError(
+                "Invalid mode: it chooses the prompt, as 'prompt' and 'schema' do. Send only one."
+            )
+        if has_prompt:
             return messages
-        return (*earlier, Message(last.role, (*last.parts, Text(self.model.page_prompt))))
+        reader = self.model.reader
+        schema = options.json_schema
+        prompt = reader.extraction_prompt(schema) if schema else getattr(reader, options.mode or "text")
+        return (*earlier, Message(last.role, (*last.parts, Text(prompt))))
 
-    def finish(self, item: Item[GenerationOptions], results: Sequence[Generation]) -> dict[str, Any]:
+    def finish(self, item: Item[OcrOptions], results: Sequence[Any]) -> dict[str, Any]:
+        if item.options.json_schema:
+            text, is_whole = results[0].text, results[0].finish_reason == "stop"
+            return {"generated_text": text, **({"data": json.loads(text)} if is_whole else {})}
         pictures = parts_of(item.messages, Picture)
-        reply: dict[str, Any] = {"generated_text": "\n\n".join(result.text for result in results)}
+        numbers = [picture.page or number for number, picture in enumerate(pictures, start=1)]
+        pages, late, warnings = [], [], []
+        for number, result in zip(numbers, results, strict=True):
+            if isinstance(result, DeadlineError):
+                late.append(number)
+                continue
+            page, warning = self._page(number, result, item.options)
+            pages.append(page)
+            warnings += [warning] if warning else []
+        reply: dict[str, Any] = {
+            "generated_text": "\n\n".join(page["text"] for page in pages if "error" not in page)
+        }
         if len(pictures) > 1 or pictures[0].page:
-            reply["pages"] = [
-                {"page": picture.page or number, "text": result.text, "finish_reason": result.finish_reason}
-                for number, (picture, result) in enumerate(zip(pictures, results, strict=True), start=1)
-            ]
-        return reply
+            reply["pages"] = pages
+        if late:
+            reply["remaining_pages"] = _ranges(late)
+            warnings.append(
+                f"Time ran out. Send the document again with 'pages': \"{_ranges(late)}\" for the rest."
+            )
+        return reply | {"warnings": warnings}
+
+    def _page(
+        self, number: int, result: Generation | MMHandlersError, options: OcrOptions
+    ) -> tuple[dict[str, Any], str | None]:
+        if isinstance(result, MMHandlersError):
+            return {
+                "page": number,
+                "text": "",
+                "finish_reason": "error",
+                "error": str(result),
+            }, f"Page {number} could not be read."
+        text, is_whole = result.text, True
+        if options.markdown and self.model.reader.writes_doctags:
+            text, is_whole = doctags_to_markdown(text)
+        warning = f"Some text on page {number} has no place in Markdown; 'markdown': false gives all of it."
+        return {
+            "page": number,
+            "text": text,
+            "finish_reason": result.finish_reason,
+        }, None if is_whole else warning
 
     def reply(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
         """Always a list, with bad input reported inside it."""
@@ -62,3 +144,12 @@ def _showing(messages: Messages, picture: Picture) -> Messages:
     return replace_parts(
         messages, lambda part: (part,) if part is picture or not isinstance(part, Picture) else ()
     )
+
+
+def _ranges(numbers: list[int]) -> str:
+    """[1, 2, 3, 7] is "1-3,7"."""
+    runs = (
+        [number for _, number in run]
+        for _, run in groupby(enumerate(numbers), lambda pair: pair[1] - pair[0])
+    )
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)

@@ -67,7 +67,7 @@ class ProjectorTask(Task):
         context = CONTEXT.format(item.options.context) if item.options.context else ""
         user = Message("user", (pictures[-1], Text(USER.format(context=context, question=question))))
         sampling = sampling_from(item.options, self.max_new_tokens, temperature=0)
-        return [Generate((Message("system", (Text(SYSTEM),)), user), sampling)]
+        return [Generate((Message("system", (Text(item.options.system or SYSTEM),)), user), sampling)]
 
     def finish(self, item: Item[ProjectorOptions], results: Sequence[Generation]) -> dict[str, Any]:
         count = len(parts_of(item.messages, Picture))

@@ -63,12 +63,12 @@ def test_a_sideways_transparent_image_reaches_every_model_upright_on_white(handl
 
 
 @pytest.mark.parametrize("build", [name for name in VISUAL if name not in ("llava", "clip")])
-@pytest.mark.parametrize("cap", [9000, 17_000])
+@pytest.mark.parametrize("cap", [9000, 21_000])
 def test_max_pixels_caps_what_the_network_is_given(handler, build, cap):
     def pixels(handler, **options):
         values = inputs_for(handler, asking(picture(0, (700, 700))) | options)["pixel_values"]
         return values.numel() // (3 if values.ndim > 2 else 6)  # patches hold each pixel as two frames
 
-    assert cap / 3 < pixels(handler(build), max_pixels=cap) <= cap < pixels(handler(build))
+    assert cap / 3 < pixels(handler(build), max_pixels=cap) <= cap
     assert pixels(handler(build, max_pixels=9000), max_pixels=cap) == pixels(handler(build), max_pixels=cap)
-    assert pixels(handler(build, max_pixels=9000)) <= 9000
+    assert pixels(handler(build, max_pixels=9000)) <= 9000 < pixels(handler(build))

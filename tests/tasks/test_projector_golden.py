@@ -54,7 +54,7 @@ def test_requests(golden, checkpoint, monkeypatch):
         assert [call.args[1] for call in accept.call_args_list] == case["answer_ids"]
         assert reply == batched
         assert {key: reply[key] for key in reply.keys() - {"warnings"}} == case["response"]
-        check_arrays(handler._engine.model, inputs_for(handler, body), case, np.load("expected.npz"))
+        check_arrays(handler._service.engine.model, inputs_for(handler, body), case, np.load("expected.npz"))
 
 
 @torch.inference_mode()

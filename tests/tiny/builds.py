@@ -114,7 +114,8 @@ def glm_ocr(out: Path) -> None:
     tokenizer.add_tokens(GLM_PLAIN_TOKENS)
     config = tf.GlmOcrConfig(
         text_config=text_config(tokenizer, mrope_section=[2, 3, 3], partial_rotary_factor=1.0),
-        vision_config=dict(depth=2, hidden_size=32, intermediate_size=64, num_heads=2, out_hidden_size=HIDDEN),
+        vision_config=dict(depth=2, hidden_size=32, intermediate_size=64, num_heads=2, out_hidden_size=HIDDEN
+        ),
         **token_ids(
             tokenizer, image="<|image|>", video="<|video|>",
             image_start="<|begin_of_image|>", image_end="<|end_of_image|>",

@@ -106,7 +106,8 @@ class LagunaVision(Model):
             "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
             "tile_counts": torch.tensor([tiles]),
         }
-        job = replace(job, sampling=replace(job.sampling, stop=job.sampling.stop + self.end_of_turn))
+        if job.sampling.schema is None:
+            job = replace(job, sampling=replace(job.sampling, stop=job.sampling.stop + self.end_of_turn))
         return self.complete(Prompt(inputs, given={"images": [list(image.size)], "tiles": [tiles]}), job)
 
     def _write(self, job: Generate) -> str:
@@ -173,5 +174,10 @@ def _encoder(spec: Spec, backbone: Checkpoint, files: ModelFiles) -> PixelStatis
     device = choose_device(named) if named not in ("", "auto") else backbone.placement.device
     # float32, as the projector was trained on; the encoder is small beside the language model.
     return VisionTower(
-        replace(backbone, files=files.beside(spec.encoder_id), placement=Placement(device, torch.float32))
+        replace(
+            backbone,
+            files=files.beside(spec.encoder_id),
+            placement=Placement(device, torch.float32),
+            quantize=None,
+        )
     )

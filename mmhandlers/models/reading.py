@@ -1,0 +1,86 @@
+"""How each OCR model is asked to read, and how its answer becomes Markdown."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+DOCTAGS_OPENING = "<doctag>"
+LOCATION = re.compile(r"<loc_\d+>")
+TAG = re.compile(r"</?[a-z][a-z0-9_]*>|<_[\w#+]+_>")
+DEEPEST_OUTLINE = 8  # a schema may refer to itself
+
+
+@dataclass(frozen=True)
+class Reader:
+    """The prompts that a model was trained on."""
+
+    text: str = "Transcribe all the text in this image."
+    table: str = "Transcribe the table in this image as a Markdown table."
+    formula: str = "Write the formula in this image in LaTeX."
+    extract: str = "Fill in this JSON with the information in the image:"
+    writes_doctags: bool = False
+
+    def extraction_prompt(self, schema: Mapping[str, Any]) -> str:
+        outline = _outline(schema, schema, DEEPEST_OUTLINE)
+        return f"{self.extract}\n{json.dumps(outline, ensure_ascii=False, indent=4)}"
+
+
+GLM = Reader(
+    "Text Recognition:", "Table Recognition:", "Formula Recognition:", "请按下列JSON格式输出图中信息:"
+)
+DOCTAGS = Reader(
+    "Convert this page to docling.",
+    "Convert table to OTSL.",
+    "Convert formula to LaTeX.",
+    writes_doctags=True,
+)
+
+
+def reader_for(model_type: str, tokenizer: Any) -> Reader:
+    if DOCTAGS_OPENING in tokenizer.get_added_vocab():
+        return DOCTAGS
+    return GLM if model_type == "glm_ocr" else Reader()
+
+
+def location_ids(tokenizer: Any) -> frozenset[int]:
+    return frozenset(
+        index for token, index in tokenizer.get_added_vocab().items() if LOCATION.fullmatch(token)
+    )
+
+
+def _outline(schema: Any, root: Mapping[str, Any], depth: int) -> Any:
+    """The schema's shape, with empty strings for values: what GLM-OCR was trained to fill."""
+    if not isinstance(schema, Mapping) or depth == 0:
+        return ""
+    if isinstance(reference := schema.get("$ref"), str):
+        group, _, name = reference.removeprefix("#/").partition("/")
+        definitions = root.get(group)
+        if not isinstance(definitions, Mapping):
+            return ""
+        others = {key: value for key, value in definitions.items() if key != name}  # so that a cycle ends
+        return _outline(definitions.get(name), {**root, group: others}, depth - 1)
+    if isinstance(options := schema.get("anyOf"), list) and options:
+        return _outline(options[0], root, depth)
+    if isinstance(properties := schema.get("properties"), Mapping):
+        return {name: _outline(inner, root, depth - 1) for name, inner in properties.items()}
+    return [_outline(schema["items"], root, depth - 1)] if "items" in schema else ""
+
+
+def doctags_to_markdown(doctags: str) -> tuple[str, bool]:
+    """The page as Markdown, and whether all of its text is in it."""
+    from docling_core.types.doc import ContentLayer, DoclingDocument, DocTagsDocument  # an extra
+
+    document = DoclingDocument.load_from_doctags(
+        DocTagsDocument.from_doctags_and_image_pairs([doctags], None)
+    )
+    markdown = document.export_to_markdown(
+        included_content_layers=set(ContentLayer), escape_underscores=False, compact_tables=True
+    )
+    plain = TAG.sub(" ", doctags)
+    # The library passes over text that stands outside the tags it knows, as an answer to a question does.
+    words = set(re.findall(r"[^\W_]+", markdown))
+    if not words:
+        return " ".join(plain.split()) or markdown, True
+    return markdown, words.issuperset(re.findall(r"[^\W_]+", plain))
