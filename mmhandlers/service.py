@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from mmhandlers.media.budget import Budget
 from mmhandlers.models.kinds import LOADERS
 from mmhandlers.models.loading import Checkpoint
 from mmhandlers.models.placement import choose_placement
-from mmhandlers.payload.request import Request, read_request
+from mmhandlers.payload.request import Item, Request, read_request
 from mmhandlers.pipeline import Run
 from mmhandlers.settings import load_settings
 from mmhandlers.tasks.base import Outcome
@@ -46,9 +47,15 @@ class Service:
     def read(self, body: Any) -> Request:
         return read_request(body, self.task.dialect, self.task.options, self.settings)
 
-    def answer(self, request: Request, budget: Budget) -> list[Outcome]:
-        """One outcome for each item. Setting `budget.deadline` to 0, from any thread, abandons the work."""
-        return Run(self.task, self.engine, budget).answer(request.items)
+    def answer(
+        self, request: Request, budget: Budget, on_text: Callable[[Item, int, str], None] | None = None
+    ) -> list[Outcome]:
+        """One outcome for each item. Setting `budget.deadline` to 0, from any thread, abandons the work.
+
+        `on_text` is told an item, the index of one of its jobs, and that job's answer so far.
+        """
+        streaming: tuple[Any, ...] = (on_text,) if on_text else ()
+        return Run(self.task, self.engine, budget, *streaming).answer(request.items)
 
     def _warm_up(self) -> None:
         """A model that cannot answer must fail now, not at a user's first request."""
