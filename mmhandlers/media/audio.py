@@ -99,6 +99,8 @@ def _measure(data: bytes, container: InputContainer, budget: Budget) -> float:
     exact = container.format.name == "flac" or (container.format.name == "mp3" and _counts_frames(data))
     if exact:
         budget.check("seconds", stated - PADDING_SECONDS)
+    if containers.runs_past(data, track, budget.settings.max_seconds + PADDING_SECONDS):
+        raise budget.refusal("max_seconds", "the audio is longer than {} seconds", "Send a shorter one")
     seconds = 0.0
     for packet in containers.packets(container, track, budget):
         length = (packet.duration or 0) * tick

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
 import av
 from av.container import InputContainer
@@ -9,7 +10,7 @@ from av.stream import Disposition, Stream
 
 from mmhandlers.errors import MediaError
 from mmhandlers.media.budget import Budget
-from mmhandlers.media.failures import failing_as
+from mmhandlers.media.failures import damaged, failing_as
 
 # No playlists (hls, dash, concat): they name other files.
 FORMATS = ("wav", "w64", "aiff", "caf", "flac", "ogg", "mp3", "aac", "amr", "mov", "matroska", "avi", "gif")
@@ -48,6 +49,19 @@ def is_supported(stream: Stream) -> bool:
 def check_codec(stream: Stream, advice: str) -> None:
     if not is_supported(stream):
         raise MediaError(f"the file's {stream.type} codec is not supported. Convert it to {advice}.")
+
+
+def runs_past(data: bytes, stream: Stream, seconds: float) -> bool:
+    """Whether a file says that it is longer than `seconds`, and its last packets bear that out."""
+    stated = stream.container.duration if isinstance(stream.container, InputContainer) else None
+    if not stated or stated <= seconds * av.time_base:
+        return False
+    with suppress(av.FFmpegError, StopIteration), open_container(data, damaged("file")) as container:
+        first = next(container.demux(container.streams[stream.index]))
+        container.seek(stated)
+        last = next(container.demux(container.streams[stream.index]))
+        return ((last.pts or 0) - (first.pts or 0)) * float(stream.time_base or 0) > seconds
+    return False
 
 
 def packets(container: InputContainer, stream: Stream, budget: Budget) -> Iterator[av.Packet]:

@@ -129,7 +129,7 @@ def _open_tiff(data: bytes, image: TiffImageFile, pages: str | None, budget: Bud
 def _from_pil(image: Image.Image) -> Image.Image:
     with _load_lock:
         image.load()
-    return upright_rgb(image)
+    return upright_rgb(image, borrowed=True)
 
 
 def _no_such_page(number: int, count: int) -> MediaError:

@@ -22,15 +22,18 @@ TURNS = {
 NARROW_SPAN = 1 / 4
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
-    """A new RGB image with no metadata, so that nothing later can turn it again."""
+def upright_rgb(image: Image.Image, *, borrowed: bool = False) -> Image.Image:
+    """A new RGB image with no metadata, so that nothing later can turn it again.
+
+    It may share its pixels with `image`, unless that is `borrowed`: a 200 MP photo takes 800 MB.
+    """
     image.load()  # first, because loading a TIFF applies its orientation and removes the tag
     turn = _turn(image)
     rgb = to_rgb(image)
     if turn is not None:
         rgb = rgb.transpose(turn)
     elif rgb is image:
-        rgb = image.copy()
+        rgb = image.copy() if borrowed else image._new(image.im)
     rgb.info = {}
     return rgb
 

@@ -11,7 +11,7 @@ import av
 from av.container import InputContainer
 from PIL import Image
 
-from mmhandlers.errors import MediaError
+from mmhandlers.errors import LimitError, MediaError
 from mmhandlers.media import containers
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.failures import damaged, failing_as
@@ -52,6 +52,8 @@ class VideoFile:
         self._data, self._budget = data, budget
         with containers.open_container(data, UNKNOWN) as container:
             stream = _picture_track(container, budget)
+            if containers.runs_past(data, stream, budget.settings.max_seconds):
+                raise _too_long(budget)
             self._index = _scan(container, stream, budget)
             tick = stream.time_base or Fraction(0)
             rates = [rate for rate in (stream.guessed_rate, stream.average_rate, stream.base_rate) if rate]
@@ -164,6 +166,10 @@ def _picture_track(container: InputContainer, budget: Budget) -> av.VideoStream:
     return stream
 
 
+def _too_long(budget: Budget) -> LimitError:
+    return budget.refusal("max_seconds", "the video is longer than {} seconds", "Send a shorter one")
+
+
 def _stamp(packet: av.Packet) -> int:
     return packet.pts if packet.pts is not None else packet.dts or 0
 
@@ -186,7 +192,7 @@ def _scan(container: InputContainer, stream: av.VideoStream, budget: Budget) -> 
             stamps.append(stamp)
             last = max(last, (stamp, packet.duration or 0))
         if number > max_seconds * MAX_FPS or (stamps and (stamp - stamps[0]) * tick > max_seconds):
-            raise budget.refusal("max_seconds", "the video is longer than {} seconds", "Send a shorter one")
+            raise _too_long(budget)
     if not stamps:
         raise MediaError(damaged("video"))
     return _Index(sorted(stamps), sorted(keys), last[1], reordered)

@@ -1,3 +1,4 @@
+import struct
 from fractions import Fraction
 
 import numpy as np
@@ -43,6 +44,13 @@ def test_frames_that_an_edit_list_hides_are_left_out():
 def test_streamed_files_with_no_stated_duration(name, options):
     video = open_video(clip(name, "libvpx-vp9", **options), budget())
     assert (video.duration, numbers(video, [23])) == (2, [23])
+
+
+def test_overstated_duration_is_not_believed():
+    data = clip("webm", "libvpx")
+    place = data.index(b"\x44\x89\x88") + 3  # the Duration element, in milliseconds
+    video = open_video(data[:place] + struct.pack(">d", 1e9) + data[place + 8 :], budget())
+    assert (video.duration, numbers(video, [0, 23])) == (2, [0, 23])
 
 
 def test_single_frame():
