@@ -4,18 +4,20 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
+from mmhandlers.backend.connect import connect
 from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import MMHandlersError, StartupError
 from mmhandlers.media.budget import Budget
+from mmhandlers.models.files import ModelFiles, holds_weights
 from mmhandlers.models.kinds import LOADERS
 from mmhandlers.models.loading import Checkpoint
 from mmhandlers.models.placement import choose_placement
 from mmhandlers.payload.request import Item, Request, read_request
 from mmhandlers.pipeline import Run
-from mmhandlers.settings import load_settings
-from mmhandlers.tasks.base import Outcome
+from mmhandlers.settings import Settings, load_settings
+from mmhandlers.tasks.base import Outcome, Task
 from mmhandlers.tasks.choice import choose_task_and_weights
 
 logger = logging.getLogger(__name__)
@@ -29,18 +31,15 @@ class Service:
         if location and folder is None:
             overrides = {"model_id": location, **overrides}
         self.settings = settings = load_settings(folder, **overrides)
-        task_type, files = choose_task_and_weights(folder, settings)
-        placement = choose_placement(settings.device, settings.dtype, task_type.prefers_float16)
-        model = LOADERS[task_type.model_kind](Checkpoint(files, placement, settings, settings.quantize))
-        self.task = task_type(model, settings)
-        self.engine = Engine(model, settings)
+        task_type, files = choose_task_and_weights(folder, _with_described_model(folder, settings))
+        self.engine, where = _start_engine(task_type, files, settings)
+        self.task = task_type(self.engine.model, settings)
         self._warm_up()
         logger.info(
-            "Ready: task=%s model=%s device=%s dtype=%s load_seconds=%.1f",
+            "Ready: task=%s model=%s %s load_seconds=%.1f",
             task_type.name,
             files.source,
-            model.network.device,
-            str(model.network.dtype).removeprefix("torch."),
+            where,
             time.perf_counter() - began,
         )
 
@@ -64,3 +63,22 @@ class Service:
             self.engine.warm_up([model.encode(job) for job in model.warm_up_jobs()])
         except MMHandlersError as error:
             raise StartupError(f"{model.source} loaded, but failed its first request. {error}") from error
+
+
+def _with_described_model(folder: Path | None, settings: Settings) -> Settings:
+    """With a backend, a folder is the model even though it holds no weights."""
+    if not settings.backend_url or settings.model_id or folder is None or holds_weights(folder):
+        return settings
+    is_model = (folder / "config.json").is_file()
+    return settings.model_copy(update={"model_id": str(folder.absolute())}) if is_model else settings
+
+
+def _start_engine(task: type[Task], files: ModelFiles, settings: Settings) -> tuple[Engine, str]:
+    """The engine with its model, and where that runs."""
+    if settings.backend_url:
+        remote = connect(task, files, settings)
+        return cast(Engine, remote), f"backend={remote.client.address}"  # it has all that a request uses
+    placement = choose_placement(settings.device, settings.dtype, task.prefers_float16)
+    model = LOADERS[task.model_kind](Checkpoint(files, placement, settings, settings.quantize))
+    dtype = str(model.network.dtype).removeprefix("torch.")
+    return Engine(model, settings), f"device={model.network.device} dtype={dtype}"

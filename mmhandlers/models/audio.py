@@ -1,6 +1,7 @@
 """Audio models: Qwen2-Audio, which answers about a recording, and Whisper, which transcribes it."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -67,14 +68,15 @@ class QwenAudio(AudioModel):
                 f"The audio is longer than the {self.context // QWEN_TOKENS_PER_SECOND} s that this model's "
                 "context holds. Send fewer recordings in one conversation."
             )
-        uses_template = not isinstance(job, Generate) or job.use_template
-        text = self.chat.write(messages) if uses_template else self._base_form(messages)
-        rate = self.intake.sample_rate
-        shortest = math.ceil(QWEN_SHORTEST_SECONDS * rate)
+        shortest = math.ceil(QWEN_SHORTEST_SECONDS * self.intake.sample_rate)
         samples = [np.pad(clip.samples, (0, max(0, shortest - len(clip.samples)))) for clip in clips]
-        audio = {"audio": samples, "sampling_rate": rate} if samples else {}
-        inputs = dict(self.processor(text=[text], return_tensors="pt", **audio))
-        return self.complete(Prompt(inputs, given=_heard(clips)), job)
+        prompt = self._prompt(messages, samples, not isinstance(job, Generate) or job.use_template)
+        return self.complete(replace(prompt, given=_heard(clips)), job)
+
+    def _prompt(self, messages: Messages, samples: list[np.ndarray], uses_template: bool) -> Prompt:
+        text = self.chat.write(messages) if uses_template else self._base_form(messages)
+        audio = {"audio": samples, "sampling_rate": self.intake.sample_rate} if samples else {}
+        return Prompt(dict(self.processor(text=[text], return_tensors="pt", **audio)))
 
     def _split(self, part: Part) -> tuple[Part, ...]:
         return tuple(self.windows(part)) if isinstance(part, Audio) else (part,)

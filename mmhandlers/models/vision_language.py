@@ -1,5 +1,6 @@
 """Image-text-to-text models: Qwen-VL, GLM-OCR, SmolVLM and whatever else transformers supports."""
 
+from dataclasses import replace
 from typing import Any
 
 import transformers
@@ -32,6 +33,7 @@ ANSWER_SHARE = 4  # media leave room for the answer, up to a quarter of the cont
 class VisionLanguageModel(Model):
     intake = Intake(("image", "video"))
     adds_special_tokens = True
+    takes_clips = True  # where the family has them
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         processor = checkpoint.processor()
@@ -69,14 +71,17 @@ class VisionLanguageModel(Model):
         text = self.chat.write(messages)
         pictures = parts_of(messages, Picture)
         visuals = self.visuals.fit(pictures, clips, self._room_for_media(text, job))
-        inputs = self._process(text, visuals)
+        prompt = self._prompt(messages, text, visuals)
         given += [clip.selection.describe() | {"size": list(clip.size)} for clip in visuals.clips]
         described = {
-            "images": self._sizes(inputs, visuals),
+            "images": self._sizes(prompt.inputs, visuals),
             "pages": [picture.page for picture in pictures if picture.page],
             "videos": given,
         }
-        return self.complete(Prompt(inputs, given=described, warnings=warnings + visuals.warnings), job)
+        return self.complete(replace(prompt, given=described, warnings=warnings + visuals.warnings), job)
+
+    def _prompt(self, messages: Messages, text: str, visuals: Visuals) -> Prompt:
+        return Prompt(self._process(text, visuals))
 
     def _sample_videos(
         self, messages: Messages
@@ -87,7 +92,7 @@ class VisionLanguageModel(Model):
         def sample(part: Part) -> tuple[Part, ...]:
             if not isinstance(part, Video):
                 return (part,)
-            if isinstance(self.sizer, QwenSizer):
+            if self.takes_clips and isinstance(self.sizer, QwenSizer):
                 selection = frames.select_frames(part, frames.QWEN, frames.PAIR)
                 clips.append(frames.QwenClip(selection, self.sizer.step))
                 parts: tuple[Part, ...] = (part,)

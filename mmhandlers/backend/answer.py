@@ -1,0 +1,110 @@
+"""One answer as its chunks arrive: the text so far, and when it is finished.
+
+Stop strings and loops are found here: vLLM takes only four of the first, and knows nothing of the second.
+"""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from mmhandlers.backend.client import NOT_OPENAI, SEE_ITS_LOG
+from mmhandlers.engine.loops import CHECK_EVERY, is_looping
+from mmhandlers.errors import InferenceError
+from mmhandlers.models.base import Model, Prompt
+from mmhandlers.models.jobs import FinishReason, Generation, Sampling
+
+
+class Answer:
+    def __init__(self, model: Model, prompt: Prompt, sampling: Sampling) -> None:
+        self.model = model
+        self.prompt = prompt
+        self.sampling = sampling
+        self.text = ""
+        self.reason: FinishReason | None = None
+        self.is_cut = False  # ended by us, so the rest of the stream is not wanted
+        self._usage: tuple[int, int] | None = None
+        self._pieces = 0
+        self._has_reasoned = False
+
+    def accept(self, chunk: Mapping[str, Any]) -> None:
+        piece, reason = self._read(chunk)
+        if reason not in (None, "stop", "length"):
+            raise InferenceError(f"The backend gave up on this answer. {SEE_ITS_LOG}")
+        self.reason = reason or self.reason
+        if not piece:
+            return
+        self.text += piece
+        self._pieces += 1
+        if found := [self.text.index(stop) for stop in self.sampling.stop if stop in self.text]:
+            self.text, self.reason, self.is_cut = self.text[: min(found)], "stop", True
+        elif self.sampling.stop_loops and self._pieces % CHECK_EVERY == 0 and self._is_looping():
+            self.reason, self.is_cut = "repetition", True
+        elif self.prompt.on_text:
+            self.prompt.on_text(self._settled_text())
+
+    def result(self) -> Generation:
+        if self.reason is None:
+            raise InferenceError(NOT_OPENAI)
+        if self.sampling.schema and self.reason == "stop" and not _is_json(self.text):
+            raise InferenceError("The backend did not keep to the schema. Turn its structured outputs on.")
+        read, written = self._usage or (self.prompt.length, len(self._tokens()))
+        return Generation(
+            text=self.text,
+            finish_reason=self.reason,
+            prompt_tokens=read,
+            completion_tokens=written,
+            given=self.prompt.given,
+            warnings=(*self.prompt.warnings, *self._warnings(read, written)),
+        )
+
+    def _read(self, chunk: Mapping[str, Any]) -> tuple[str, Any]:
+        try:
+            if usage := chunk.get("usage"):
+                self._usage = int(usage["prompt_tokens"]), int(usage["completion_tokens"])
+            choice = (chunk["choices"] or [{}])[0]
+            delta = choice.get("delta") or {}
+            self._has_reasoned |= bool(delta.get("reasoning") or delta.get("reasoning_content"))
+            return "" + (delta.get("content") or ""), choice.get("finish_reason")
+        except (AttributeError, LookupError, TypeError, ValueError):
+            raise InferenceError(NOT_OPENAI) from None
+
+    def _tokens(self) -> list[int]:
+        return self.model.tokenizer(self.text, add_special_tokens=False, verbose=False)["input_ids"]
+
+    def _is_looping(self) -> bool:
+        tokens = self._tokens()[:-1]  # the last one may be half a word
+        return is_looping(tokens[len(tokens) % CHECK_EVERY :], self.model)
+
+    def _settled_text(self) -> str:
+        """Without what may turn out to open a stop string."""
+        text = self.text
+        openings = (
+            end for stop in self.sampling.stop for end in range(len(stop)) if text.endswith(stop[:end])
+        )
+        return text[: len(text) - max(openings, default=0)]
+
+    def _warnings(self, read: int, written: int) -> list[str]:
+        warnings = []
+        if self.reason == "repetition":
+            warnings.append(
+                "The model fell into repeating itself and was stopped. Try a 'repetition_penalty'."
+            )
+        elif self.reason == "length" and read + written >= self.model.context:
+            warnings.append(f"The answer was cut after {written} tokens, at the end of the model's context.")
+        elif self.reason == "length":
+            warnings.append(
+                f"The answer was cut after {written} tokens. Raise 'max_new_tokens' for the rest."
+            )
+        if self._has_reasoned:
+            warnings.append("The backend set the model's reasoning apart, so it is not in the answer.")
+        if self._usage is None:
+            warnings.append("The backend did not count the tokens, so 'usage' leaves out the media.")
+        return warnings
+
+
+def _is_json(text: str) -> bool:
+    try:
+        json.loads(text)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,132 @@
+"""Stands where the local engine does: each prompt is one streamed request, and the backend batches them."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from contextlib import closing, suppress
+from typing import Any
+
+from mmhandlers.backend.answer import Answer
+from mmhandlers.backend.client import Client, TooLong
+from mmhandlers.errors import MMHandlersError
+from mmhandlers.failures import own_error
+from mmhandlers.models.base import Model, Prompt
+from mmhandlers.models.jobs import Generation, Result, Sampling
+from mmhandlers.settings import MB, Settings
+
+MOST_CONNECTIONS = 256
+WATCH_SECONDS = 0.1
+
+
+class _Call:
+    """One prompt's request, which another thread can end while it waits on its socket."""
+
+    def __init__(self, check_wanted: Callable[[], None]) -> None:
+        self.check_wanted = check_wanted
+        self.future: Future[Result] = Future()
+        self._socket: socket.socket | None = None
+
+    def hold(self, connected: socket.socket) -> None:
+        self._socket = connected
+        self.check_wanted()  # it may have been given up while it was connecting
+
+    def end(self, outcome: Result | MMHandlersError) -> None:
+        with suppress(InvalidStateError):  # the first to end it decides
+            if isinstance(outcome, Result):
+                self.future.set_result(outcome)
+            else:
+                self.future.set_exception(outcome.with_traceback(None))
+
+    def end_if_unwanted(self) -> None:
+        try:
+            self.check_wanted()
+        except MMHandlersError as error:
+            self.end(error)
+            if self._socket:
+                with suppress(OSError):  # below TLS, whose state belongs to the reading thread
+                    socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+
+
+class RemoteEngine:
+    queued_bytes = 1_000 * MB
+
+    def __init__(self, model: Model, client: Client, served_name: str, settings: Settings) -> None:
+        self.model = model
+        self.client = client
+        self.served_name = served_name
+        self.batch_size = settings.batch_size
+        self._calls: list[_Call] = []
+        self._lock = threading.Lock()
+        self._threads = ThreadPoolExecutor(MOST_CONNECTIONS, thread_name_prefix="mmhandlers-backend")
+
+    def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]:
+        """Send prompts, from any thread. A future ends with a result or one of our errors."""
+        calls = [_Call(check_wanted) for _ in prompts]
+        with self._lock:
+            if calls and not self._calls:
+                threading.Thread(target=self._watch, name="mmhandlers-backend-watch", daemon=True).start()
+            self._calls += calls
+        for call, prompt in zip(calls, prompts, strict=True):
+            self._threads.submit(self._run, call, prompt)
+        return [call.future for call in calls]
+
+    def warm_up(self, prompts: Sequence[Prompt]) -> None:
+        for future in self.submit(prompts, lambda: None):
+            future.result()
+
+    def _watch(self) -> None:
+        """Runs for as long as there are calls."""
+        while True:
+            time.sleep(WATCH_SECONDS)
+            with self._lock:
+                self._calls = [call for call in self._calls if not call.future.done()]
+                if not (calls := list(self._calls)):
+                    return
+            for call in calls:
+                call.end_if_unwanted()
+
+    def _run(self, call: _Call, prompt: Prompt) -> None:
+        try:
+            call.check_wanted()
+            call.end(self._generate(call, prompt))
+        except Exception as error:
+            call.end(own_error(error))
+
+    def _generate(self, call: _Call, prompt: Prompt) -> Generation:
+        sampling = prompt.sampling
+        assert sampling, "embedding tasks are refused at start-up"
+        # A backend refuses a limit that lies past its context. With none, the context is the limit.
+        if prompt.length + sampling.max_new_tokens < self.model.context:
+            with suppress(TooLong):
+                return self._stream(call, prompt, sampling, max_tokens=sampling.max_new_tokens)
+        return self._stream(call, prompt, sampling)
+
+    def _stream(self, call: _Call, prompt: Prompt, sampling: Sampling, **limit: int) -> Generation:
+        answer = Answer(self.model, prompt, sampling)
+        with closing(self.client.chat(prompt.inputs | self._controls(sampling) | limit, call.hold)) as chunks:
+            for chunk in chunks:
+                answer.accept(chunk)
+                if answer.is_cut:
+                    break
+        return answer.result()
+
+    def _controls(self, sampling: Sampling) -> dict[str, Any]:
+        """Every option is spelled out, so that the backend's own defaults play no part."""
+        controls = {
+            "model": self.served_name,
+            "stream": True,
+            "stream_options": {"include_usage": True, "continuous_usage_stats": True},
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "top_k": sampling.top_k or -1,
+            "repetition_penalty": sampling.repetition_penalty,
+            "stop_token_ids": sorted(self.model.stop_ids),
+        }
+        if sampling.seed is not None:
+            controls["seed"] = sampling.seed
+        if sampling.schema is not None:
+            named = {"name": "answer", "schema": sampling.schema}
+            controls["response_format"] = {"type": "json_schema", "json_schema": named}
+        return controls
