@@ -6,12 +6,11 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from typing import Protocol
 
 import torch
 
-from mmhandlers.engine.plain import PlainRunner
 from mmhandlers.engine.row import Row
+from mmhandlers.engine.runners import choose_runner
 from mmhandlers.errors import MMHandlersError
 from mmhandlers.failures import own_error
 from mmhandlers.models.base import Model, Prompt
@@ -21,26 +20,17 @@ from mmhandlers.settings import MB, Settings
 logger = logging.getLogger(__name__)
 
 
-class Runner(Protocol):
-    active: list[Row]  # taken from the queue and not yet let go
-
-    def step(self, waiting: deque[Row], most_rows: int) -> None: ...
-
-    def reset(self) -> None:
-        """Let go of every row, and of the memory held for them."""
-
-
 class Engine:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
         self.batch_size = settings.batch_size
         # How much one request may have ready and waiting. A GPU needs many pages at once to be kept busy.
         self.queued_bytes = 4_000 * MB if model.network.device.type == "cuda" else 256 * MB
-        self.runner: Runner = PlainRunner(model, settings.batch_tokens)
         self._arrived: list[Row] = []
         self._is_draining = False
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mmhandlers-engine")
+        self.runner = self._thread.submit(choose_runner, model, settings).result()
 
     def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]:
         """Queue prompts together, from any thread. A future ends with a result or one of our errors."""
@@ -67,7 +57,7 @@ class Engine:
                     self._is_draining = False
                     return
             if error := self._step(waiting, most_rows):
-                most_rows = self._recover(error, waiting, most_rows)
+                most_rows = self._recover(error, waiting)
 
     def _step(self, waiting: deque[Row], most_rows: int) -> MMHandlersError | None:
         try:
@@ -77,7 +67,7 @@ class Engine:
             return own_error(error)  # returned, so that the failed step's tensors are freed before the next
         return None
 
-    def _recover(self, error: MMHandlersError, waiting: deque[Row], most_rows: int) -> int:
+    def _recover(self, error: MMHandlersError, waiting: deque[Row]) -> int:
         """Try again in smaller batches, until the row that fails is alone. Returns the new batch size."""
         rows = [row for row in self.runner.active if not row.done]
         was_alone = len(self.runner.active) <= 1
@@ -90,7 +80,7 @@ class Engine:
         if was_alone:
             for row in rows:
                 row.fail(error)
-            return most_rows
+            return self.batch_size
         logger.warning("A batch of %d failed; trying again in halves.", len(rows))
         for row in reversed(rows):
             row.restart()

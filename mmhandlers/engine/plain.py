@@ -45,8 +45,8 @@ class PlainRunner:
 
     def _admit(self, waiting: deque[Row], most_rows: int) -> None:
         first = waiting[0]
-        shape = _shape(first.prompt.inputs)
-        alike = [row for row in waiting if _shape(row.prompt.inputs) == shape]
+        shape = shape_of(first.prompt.inputs)
+        alike = [row for row in waiting if shape_of(row.prompt.inputs) == shape]
         longest = 0
         # Nearest in length first, so that little is padding.
         for row in sorted(alike, key=lambda row: abs(row.prompt.length - first.prompt.length))[:most_rows]:
@@ -107,7 +107,7 @@ def collate(prompts: Sequence[Inputs], model: Model) -> Inputs:
     return batch
 
 
-def _shape(inputs: Inputs) -> Hashable:
+def shape_of(inputs: Inputs) -> Hashable:
     """Equal for prompts that `collate` can join."""
 
     def shape(name: str, value: Any) -> Hashable:

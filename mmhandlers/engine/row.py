@@ -11,6 +11,7 @@ from mmhandlers.engine.sampling import Sampler, seed_for
 from mmhandlers.errors import InferenceError, MMHandlersError
 from mmhandlers.models.base import Model, Prompt
 from mmhandlers.models.jobs import Embedding, FinishReason, Generation, Result
+from mmhandlers.models.layout import Layout
 
 
 class Row:
@@ -35,6 +36,11 @@ class Row:
             self._stop_reach = max((len(stop.encode()) for stop in sampling.stop), default=0) + 1
 
     @property
+    def layout(self) -> Layout:
+        assert self.prompt.layout is not None  # every prompt has one while the fast path is on
+        return self.prompt.layout
+
+    @property
     def done(self) -> bool:
         return self.future.done()
 
@@ -50,6 +56,8 @@ class Row:
         self.future.set_exception(error.with_traceback(None))  # a traceback would keep tensors alive
 
     def accept_vector(self, vector: torch.Tensor) -> None:
+        if self.done:  # given up while its batch ran
+            return
         if not vector.isfinite().all():
             return self.fail(self._not_finite())
         self.future.set_result(Embedding(vector=vector.float().cpu().numpy(), **self._common()))

@@ -10,8 +10,10 @@ import torch
 
 from mmhandlers.errors import LimitError
 from mmhandlers.media.loading import Intake
+from mmhandlers.models.decoder import Decoder
 from mmhandlers.models.grammar import Grammar, GrammarCompiler
 from mmhandlers.models.jobs import Generate, Job, Sampling
+from mmhandlers.models.layout import Layout
 
 Inputs = dict[str, Any]  # a processor's output; every tensor's first axis can be concatenated
 TRANSFORMERS_TOP_K = 50  # what generate() uses when a config samples and names no top_k
@@ -26,6 +28,7 @@ class Prompt:
     given: Mapping[str, list[Any]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     grammar: Grammar | None = None
+    layout: Layout | None = None  # for the fast path
     # Called on the engine's thread with the answer so far. It is always a prefix of the final text, but it
     # starts over if the batch has to be tried again.
     on_text: Callable[[str], None] | None = None
@@ -44,6 +47,8 @@ class Model(ABC):
 
     intake: Intake
     pad_side = "left"
+    answers_text = True  # with no media beside it
+    decoder: Decoder | None = None  # set by the engine when it takes the fast path
     layout_ids: frozenset[int] = frozenset()  # tokens that change even while the text repeats
 
     def __init__(self, network: Any, tokenizer: Any, source: str) -> None:
@@ -77,6 +82,13 @@ class Model(ABC):
         """[batch, width], for a model that was loaded to embed."""
         raise NotImplementedError
 
+    def pool(self, last_hidden: torch.Tensor) -> torch.Tensor:
+        """Vectors from the final hidden state of each prompt's last token."""
+        return last_hidden
+
+    def make_decoder(self) -> Decoder:
+        return Decoder(self.network, self.place)
+
     def text_of(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
@@ -102,6 +114,8 @@ class Model(ABC):
                 f"The input takes {prompt.length} tokens, and this model's context holds {self.context}. "
                 "Send less text or fewer media, or lower 'max_pixels'."
             )
+        if self.decoder:
+            prompt = replace(prompt, layout=self.decoder.lay_out(prompt.inputs))
         if not isinstance(job, Generate):
             return prompt
         sampling = self._settle(job.sampling)

@@ -63,9 +63,6 @@ class LastTokenEmbedder(VisionLanguageModel):
         last = inputs["attention_mask"].sum(dim=1) - 1
         return self.pool(hidden[torch.arange(len(hidden)), last.to(hidden.device)])
 
-    def pool(self, last_hidden: torch.Tensor) -> torch.Tensor:
-        return last_hidden
-
 
 class Reranker(LastTokenEmbedder):
     """Qwen3-VL-Reranker. Its "vector" is one number: the logit of yes, less the logit of no."""

@@ -7,6 +7,7 @@ from functools import partial
 from PIL import Image
 
 from mmhandlers.ahead import map_ahead
+from mmhandlers.cache import ByteCache, cache_bytes
 from mmhandlers.errors import LimitError
 from mmhandlers.media.parts import Picture, Sizing, naming
 from mmhandlers.models.frames import TOKENS_AROUND_A_PAIR, QwenClip
@@ -28,11 +29,16 @@ class VisualFitter:
     def __init__(self, sizer: Sizer, settings: Settings) -> None:
         self.sizer = sizer
         self.settings = settings
+        self.cache: ByteCache[Image.Image] = ByteCache(cache_bytes(settings, "images"))
 
     def fit_one(self, picture: Picture, cap: int | None = None) -> Image.Image:
         sizing = _capped(picture.sizing, cap)
-        with naming(picture.field):
-            return self.sizer.fit(picture.render(sizing.max_pixels), sizing)
+        if (image := self.cache.get((picture.identity, sizing))) is None:
+            with naming(picture.field):
+                image = self.sizer.fit(picture.render(sizing.max_pixels), sizing)
+            if picture.identity:
+                self.cache.put((picture.identity, sizing), image, 4 * image.width * image.height)
+        return image
 
     def fit(self, pictures: Sequence[Picture], clips: Sequence[QwenClip], room: int) -> Visuals:
         """`room` is the number of tokens that they may take."""

@@ -30,7 +30,9 @@ def test_vector_is_the_existing_recipes(handler, tiny, build, text, size):
 def test_image_beside_text_is_not_ignored(handler):
     embed = handler(QWEN)
     both = embed({"text": "a", "image": b64(picture())})
-    assert both == embed({"text": "a", "image_base64": b64(picture())})
+    assert both["embedding"] == pytest.approx(
+        embed({"text": "a", "image_base64": b64(picture())})["embedding"], abs=1e-5
+    )
     assert np.dot(both["embedding"], embed({"text": "a"})["embedding"]) < 0.999
 
 

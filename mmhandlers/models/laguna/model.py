@@ -1,6 +1,7 @@
 """The encoder, the projector and the language model, put together."""
 
 import logging
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +16,14 @@ from mmhandlers.media.loading import Intake
 from mmhandlers.media.parts import Message, Picture, Text, naming, parts_of
 from mmhandlers.models.base import Inputs, Model, Prompt
 from mmhandlers.models.control_tokens import ControlTokens
+from mmhandlers.models.decoder import Decoder
 from mmhandlers.models.files import ModelFiles
 from mmhandlers.models.jobs import Generate, Job, Sampling
 from mmhandlers.models.laguna.encoders import PixelStatistics, VisionTower
 from mmhandlers.models.laguna.projectors import load_projector
 from mmhandlers.models.laguna.spec import WEIGHTS_FILE, Spec, find_checkpoint, read_spec, variable
 from mmhandlers.models.laguna.tiles import LONGEST_GRID_SIDE, cut_tiles
+from mmhandlers.models.layout import Medium
 from mmhandlers.models.loading import Checkpoint, apply_adapter, loading
 from mmhandlers.models.placement import Placement, choose_device, choose_placement
 from mmhandlers.models.sizing import pad_to, shrink
@@ -34,6 +37,7 @@ class LagunaVision(Model):
     """A prompt's `input_ids` open with one stand-in token for each visual embedding."""
 
     intake = Intake(("image",))
+    answers_text = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         with loading(checkpoint.files.source):
@@ -98,9 +102,10 @@ class LagunaVision(Model):
         affordable = cap // self.encoder.tile_pixels - 1 if cap else self.spec.max_tiles
         inputs = self._tile(image, max(1, min(self.spec.max_tiles, affordable)))
         tiles = len(inputs["tile_positions"])
-        visual = self.spec.visual_tokens if self.spec.projector == "resampler" else tiles * self.rows_per_tile
         # Special tokens are added even where that doubles the template's own: training did the same.
-        ids = [self.pad_id] * visual + self.tokenizer(self._write(job), verbose=False)["input_ids"]
+        ids = [self.pad_id] * self.visual_tokens(tiles) + self.tokenizer(self._write(job), verbose=False)[
+            "input_ids"
+        ]
         inputs |= {
             "input_ids": torch.tensor([ids]),
             "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
@@ -109,6 +114,12 @@ class LagunaVision(Model):
         if job.sampling.schema is None:
             job = replace(job, sampling=replace(job.sampling, stop=job.sampling.stop + self.end_of_turn))
         return self.complete(Prompt(inputs, given={"images": [list(image.size)], "tiles": [tiles]}), job)
+
+    def visual_tokens(self, tiles: int) -> int:
+        return self.spec.visual_tokens if self.spec.projector == "resampler" else tiles * self.rows_per_tile
+
+    def make_decoder(self) -> Decoder:
+        return _ProjectedDecoder(self)
 
     def _write(self, job: Generate) -> str:
         turns = [
@@ -158,6 +169,19 @@ class LagunaVision(Model):
 
     def penalised_prompt_tokens(self, prompt: Prompt) -> list[int]:
         return []  # generate() sees no prompt ids when it is given embeddings
+
+
+class _ProjectedDecoder(Decoder):
+    def __init__(self, model: LagunaVision) -> None:
+        super().__init__(model.network, model.place)
+        self.model = model
+
+    def media_of(self, inputs: Inputs) -> list[Medium]:
+        image = {name: inputs[name] for name in inputs.keys() - {"input_ids", "attention_mask"}}
+        return [Medium.of(image, torch.arange(self.model.visual_tokens(int(inputs["tile_counts"]))))]
+
+    def features(self, inputs: Inputs, counts: Sequence[int]) -> Sequence[torch.Tensor]:
+        return [embeddings[None] for embeddings in self.model.visual_embeddings(inputs)]
 
 
 def _backbone(checkpoint: Checkpoint) -> Checkpoint:

@@ -1,0 +1,155 @@
+"""The fast path: no padding, no prefix computed twice, and rows that join and leave between steps."""
+
+from collections import deque
+from weakref import WeakSet
+
+import torch
+
+from mmhandlers.cache import cache_bytes
+from mmhandlers.engine import attention
+from mmhandlers.engine.features import Features
+from mmhandlers.engine.prefixes import PrefixCache
+from mmhandlers.engine.row import Row, advance
+from mmhandlers.engine.slots import Slots
+from mmhandlers.models.base import Model
+from mmhandlers.settings import Settings
+
+WORTH_WAITING = 16  # shared new tokens for which a row waits one step, to find them in the cache
+EXPECTED_ANSWER = 512  # tokens that a new row is assumed to need, when its limit is higher
+
+
+class PackedRunner:
+    def __init__(self, model: Model, slots: Slots, batch_bytes: int, settings: Settings) -> None:
+        attention.register()
+        self.model = model
+        self.slots = slots
+        self.decoder = slots.decoder
+        self.batch_bytes = batch_bytes
+        self.batch_tokens = settings.batch_tokens
+        self.prefixes = PrefixCache(cache_bytes(settings, "prefixes"))
+        self.features = Features(self.decoder, cache_bytes(settings, "features"), settings.batch_tokens)
+        self.active: list[Row] = []  # row i has slot i
+        self._has_waited: WeakSet[Row] = WeakSet()
+
+    def step(self, waiting: deque[Row], most_rows: int) -> None:
+        """Start the waiting rows that fit; if there are none, give each running row one token."""
+        running = len(self.active)
+        known = self._admit(waiting, most_rows)
+        if known:
+            self._prefill(running, known)
+        else:
+            self._make_room(waiting)
+            self._decode()
+        self._let_go()
+
+    def reset(self) -> None:
+        self.active = []
+        self.slots.release()
+        self.prefixes.clear()
+        self.features.cache.clear()
+
+    def _admit(self, waiting: deque[Row], most_rows: int) -> list[int]:
+        """Returns how many tokens are cached of each row that it adds to `active`."""
+        known: list[int] = []
+        tokens, openings = 0, set()
+        for row in list(waiting):
+            if len(self.active) >= most_rows or (
+                self.active and self._bytes([*self.active, row]) > self.batch_bytes
+            ):
+                break
+            keys = row.layout.keys
+            cached = self.prefixes.known(keys[:-1])  # the last token is always run, for its output
+            if known and tokens + len(keys) - cached > self.batch_tokens:
+                break
+            opening = tuple(keys[: cached + WORTH_WAITING])
+            if opening in openings and self.prefixes.capacity and row not in self._has_waited:
+                self._has_waited.add(row)
+                continue
+            openings.add(opening)
+            waiting.remove(row)
+            self.active.append(row)
+            known.append(cached)
+            tokens += len(keys) - cached
+        return known
+
+    def _bytes(self, rows: list[Row]) -> int:
+        if rows[0].prompt.sampling is None:
+            return sum(row.prompt.length for row in rows) * self.slots.token_bytes
+        answers = (max(len(row.tokens), min(row.sampling.max_new_tokens, EXPECTED_ANSWER)) for row in rows)
+        longest = max(row.prompt.length + answer for row, answer in zip(rows, answers, strict=True))
+        return self.slots.bytes_for(len(rows), longest)
+
+    def _prefill(self, running: int, known: list[int]) -> None:
+        rows = self.active[running:]
+        layouts = [row.layout for row in rows]
+        inputs = self.features.embeddings(layouts, known, lambda: any(row.still_wanted() for row in rows))
+        if inputs is None:
+            del self.active[running:]
+            return
+        states = self._states(running)
+        for state, layout, count in zip(states, layouts, known, strict=True):
+            self.prefixes.copy_into(state, layout.keys[:count])
+        positions = torch.cat(
+            [layout.positions[..., count:] for layout, count in zip(layouts, known, strict=True)], -1
+        )
+        plan = attention.Prefill(states, known)
+        hidden = self.decoder.run(
+            inputs[:, None], positions[..., None, :].to(inputs.device), attention.NAME, plan=plan
+        )
+        last = hidden[0, torch.tensor(plan.counts).cumsum(0) - 1]
+        for state, layout, is_finite in zip(
+            states, layouts, last.isfinite().all(dim=1).tolist(), strict=True
+        ):
+            if is_finite:
+                self.prefixes.add(layout.keys, state)
+        if rows[0].prompt.sampling is None:
+            for row, vector in zip(rows, self.model.pool(last).cpu(), strict=True):
+                row.accept_vector(vector)
+        else:
+            advance(rows, self.decoder.logits(last))
+
+    def _states(self, running: int) -> list[torch.Tensor]:
+        """Where the new rows' keys and values go. An embedding has no next step, and needs no slot."""
+        rows = self.active[running:]
+        if rows[0].prompt.sampling is None:
+            return [self.slots.blank(1, row.prompt.length)[:, :, 0] for row in rows]
+        self.slots.reserve(len(self.active), self._longest(), running)
+        return [self.slots.take(slot)[..., : row.prompt.length, :] for slot, row in enumerate(rows, running)]
+
+    def _longest(self) -> int:
+        return max(row.prompt.length + len(row.tokens) for row in self.active)
+
+    def _make_room(self, waiting: deque[Row]) -> None:
+        """When answers outgrow the memory budget, the last rows start again later."""
+        while (
+            len(self.active) > 1
+            and self.slots.bytes_for(len(self.active), self._longest()) > self.batch_bytes
+        ):
+            waiting.appendleft(self.active.pop())
+            waiting[0].restart()
+        self.slots.reserve(len(self.active), self._longest(), len(self.active))
+
+    def _decode(self) -> None:
+        rows = [
+            (
+                row.tokens[-1],
+                row.layout.next_position + len(row.tokens) - 1,
+                row.prompt.length + len(row.tokens) - 1,
+            )
+            for row in self.active
+        ]
+        advance(self.active, self.slots.step(rows))
+
+    def _let_go(self) -> None:
+        for slot in reversed(range(len(self.active))):
+            row = self.active[slot]
+            if not row.done:
+                continue
+            if len(row.tokens) > 1 and not row.future.exception():  # a next turn will open with this answer
+                self.prefixes.add([*row.layout.keys, *row.tokens[:-1]], self.slots.states[:, :, slot])
+            last = self.active.pop()
+            if last is not row:
+                self.active[slot] = last
+                self.slots.move(len(self.active), slot)
+        if not self.active:
+            self.slots.rest()

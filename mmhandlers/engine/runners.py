@@ -1,0 +1,123 @@
+"""Choose the fastest runner that agrees with the plain one on this model and this machine."""
+
+import logging
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Protocol
+
+import torch
+
+from mmhandlers.engine.graphs import StaticSlots
+from mmhandlers.engine.narrow import narrow_weights
+from mmhandlers.engine.packed import PackedRunner
+from mmhandlers.engine.plain import PlainRunner
+from mmhandlers.engine.row import Row
+from mmhandlers.engine.slots import Slots
+from mmhandlers.media.parts import Message, Text
+from mmhandlers.models.base import Model, Prompt
+from mmhandlers.models.decoder import Decoder, fits
+from mmhandlers.settings import MB, Settings
+
+logger = logging.getLogger(__name__)
+
+CPU_BATCH_BYTES = 2_000 * MB
+GPU_BATCH_SHARE = 1 / 3  # of the memory that is free after loading; growing the states briefly doubles them
+PROBE_STEPS = 3  # the prompt, a step that records a graph, and one that only replays it
+# Relative error of logits or vectors. Rounding stays well under it; a wrong position or mask does not.
+TOLERANCE = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
+
+
+class Runner(Protocol):
+    active: list[Row]  # taken from the queue and not yet let go
+
+    def step(self, waiting: deque[Row], most_rows: int) -> None: ...
+
+    def reset(self) -> None:
+        """Let go of every row, and of the memory held for them."""
+
+
+def choose_runner(model: Model, settings: Settings) -> Runner:
+    plain = PlainRunner(model, settings.batch_tokens)
+    network = model.network
+    if not fits(network):
+        logger.info("The fast path does not fit this model; it runs in plain batches.")
+        return plain
+    if settings.narrow_weights and network.device.type == "cpu" and network.dtype == torch.float32:
+        narrow_weights(network)
+    if settings.fast_path:
+        model.decoder = model.make_decoder()
+        for name, runner in _candidates(model, model.decoder, settings):
+            if problem := _disagreement(runner, plain, model):
+                logger.warning("%s failed its start-up check and is turned off: %s", name, problem)
+            else:
+                return runner
+        model.decoder = None
+    return plain
+
+
+def _candidates(model: Model, decoder: Decoder, settings: Settings) -> Iterator[tuple[str, Runner]]:
+    device = model.network.device
+    usual = (
+        int(torch.cuda.mem_get_info(device)[0] * GPU_BATCH_SHARE)
+        if device.type == "cuda"
+        else CPU_BATCH_BYTES
+    )
+    batch_bytes = settings.batch_mb * MB if settings.batch_mb else usual
+    # Quantised layers read values back to the host, which a graph cannot hold.
+    if settings.cuda_graphs and device.type == "cuda" and not getattr(model.network, "is_quantized", False):
+        yield (
+            "The CUDA graph path",
+            PackedRunner(model, StaticSlots(decoder, batch_bytes // 4), batch_bytes, settings),
+        )
+    yield "The fast path", PackedRunner(model, Slots(decoder), batch_bytes, settings)
+
+
+class _Probe(Row):
+    """Records what the network gives, and goes on with tokens that do not depend on it."""
+
+    def __init__(self, model: Model, prompt: Prompt) -> None:
+        super().__init__(model, prompt, lambda: None)
+        self.outputs: list[torch.Tensor] = []
+
+    def advance(self, logits: torch.Tensor, best: int, is_finite: bool) -> None:
+        self.outputs.append(logits.float().cpu().clone())
+        self.accept_token(
+            next(token for token in range(40 + len(self.tokens), 99) if token not in self.model.stop_ids)
+        )
+
+    def accept_vector(self, vector: torch.Tensor) -> None:
+        self.outputs.append(vector.float().cpu())
+        super().accept_vector(vector)
+
+
+def _disagreement(runner: Runner, plain: Runner, model: Model) -> str | None:
+    try:
+        (job,) = model.warm_up_jobs()
+        if model.network.device.type == "cpu" and model.answers_text:  # there, media would cost seconds
+            job = replace(job, messages=(Message("user", (Text("Hello"),)),))
+        prompt = model.encode(job)
+        prompt = replace(
+            prompt, sampling=prompt.sampling and replace(prompt.sampling, max_new_tokens=PROBE_STEPS, stop=())
+        )
+        ours, expected = (_outputs(each, _Probe(model, prompt)) for each in (runner, plain))
+        error = float((ours - expected).norm() / expected.norm().clamp(min=1))
+    except Exception as failure:
+        logger.info("The start-up check raised.", exc_info=True)
+        return f"{type(failure).__name__}: {failure}"
+    finally:
+        runner.reset()
+        plain.reset()
+    return (
+        None
+        if error <= TOLERANCE[model.network.dtype]
+        else f"its output is {error:.1%} from the plain path's"
+    )
+
+
+def _outputs(runner: Runner, probe: _Probe) -> torch.Tensor:
+    waiting = deque[Row]([probe])
+    with torch.inference_mode():
+        while not probe.done:
+            runner.step(waiting, 1)
+    return torch.stack(probe.outputs)

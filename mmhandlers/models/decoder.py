@@ -1,0 +1,113 @@
+"""A network seen as media encoders in front of a text decoder. It stays transformers' own code."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from mmhandlers.models.layout import Layout, Medium, split_media
+
+# Tested to be plain causal decoders whose media are just input embeddings. Others take the plain path.
+FITTING_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm_ocr", "idefics3", "qwen2_audio", "llama")
+FIXED_ROPES = ("default", "mrope", "linear", "llama3", "yarn")  # the others depend on the longest row
+# Settings of a generation config that only generate() applies.
+GENERATE_ONLY = (
+    "bad_words_ids",
+    "begin_suppress_tokens",
+    "forced_bos_token_id",
+    "forced_eos_token_id",
+    "min_length",
+    "min_new_tokens",
+    "no_repeat_ngram_size",
+    "sequence_bias",
+    "suppress_tokens",
+)
+GRID_INPUTS = ("mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
+
+
+def fits(network: Any) -> bool:
+    text = network.config.get_text_config()
+    return (
+        network.config.model_type in FITTING_TYPES
+        and set(getattr(text, "layer_types", None) or ()) <= {"full_attention"}
+        and not getattr(text, "sliding_window", None)
+        and text.rope_parameters.get("rope_type", "default") in FIXED_ROPES
+        and not any(
+            getattr(getattr(network, "generation_config", None), name, None) for name in GENERATE_ONLY
+        )
+        and len({weight.device for weight in network.parameters()}) == 1
+    )
+
+
+class _Reached(Exception):
+    """Carries the text decoder's arguments out of a forward pass that was wanted only for its encoders."""
+
+
+class Decoder:
+    def __init__(self, network: Any, place: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+        self.network = network
+        self.place = place
+        self.base = network.base_model
+        self.text = getattr(self.base, "language_model", None) or getattr(self.base, "text_model", self.base)
+        self.embed = self.text.get_input_embeddings()
+        self.has_3d_positions = hasattr(self.base, "get_rope_index")
+        config = self.text.config
+        head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self.state_shape = (config.num_hidden_layers, config.num_key_value_heads, head)
+
+    def lay_out(self, inputs: dict[str, Any]) -> Layout:
+        """Touches no weights and no state, so it may run on any thread."""
+        ids, media = inputs["input_ids"][0], self.media_of(inputs)
+        positions = torch.arange(len(ids))
+        if self.has_3d_positions and media:
+            # Every row carries its own positions, so the network's shared rope_deltas is never used.
+            grids = {name: inputs[name].clone() for name in GRID_INPUTS if name in inputs}
+            positions = self.base.get_rope_index(input_ids=ids[None], **grids)[0][:, 0]
+        elif self.has_3d_positions:
+            positions = positions.expand(3, -1)
+        return Layout.of(ids, positions, media)
+
+    def media_of(self, inputs: dict[str, Any]) -> list[Medium]:
+        return split_media(inputs, self.base)
+
+    def features(self, inputs: dict[str, Any], counts: Sequence[int]) -> Sequence[torch.Tensor]:
+        """For each medium of a batch, [1 + depth, tokens, width].
+
+        The first slice is its input embeddings. Qwen3-VL adds the others to its first `depth` layers.
+        """
+        kind = "audio" if "input_features" in inputs else "video" if "video_grid_thw" in inputs else "image"
+        ids = torch.full((1, sum(counts)), getattr(self.base.config, f"{kind}_token_id"))
+        stand_ins = {"input_ids": ids, "position_ids": torch.zeros_like(ids)}
+
+        def stop(module: Any, arguments: Any, named: dict[str, Any]) -> None:
+            raise _Reached(
+                torch.stack([named["inputs_embeds"][0], *(named.get("deepstack_visual_embeds") or ())])
+            )
+
+        with self.text.register_forward_pre_hook(stop, with_kwargs=True):
+            try:
+                self.base(**self.place(inputs | stand_ins), use_cache=False)
+            except _Reached as reached:
+                return reached.args[0].split(list(counts), dim=1)
+        raise RuntimeError("the network never called its text decoder")
+
+    def run(
+        self, inputs: torch.Tensor, positions: torch.Tensor, attention: str, **passed_on: Any
+    ) -> torch.Tensor:
+        """Final hidden states for `inputs` of [1 + depth, batch, tokens, width], with another attention."""
+        if len(inputs) > 1:  # zeros where there is no medium
+            everywhere = torch.ones(inputs.shape[1:3], dtype=torch.bool, device=inputs.device)
+            passed_on |= {
+                "visual_pos_masks": everywhere,
+                "deepstack_visual_embeds": list(inputs[1:].flatten(1, 2)),
+            }
+        config = self.text.config
+        usual, config._attn_implementation = config._attn_implementation, attention
+        try:
+            output = self.text(inputs_embeds=inputs[0], position_ids=positions, use_cache=False, **passed_on)
+        finally:
+            config._attn_implementation = usual
+        return output.last_hidden_state
+
+    def logits(self, hidden: torch.Tensor) -> torch.Tensor:
+        return self.network.lm_head(hidden)
