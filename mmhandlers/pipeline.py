@@ -1,9 +1,11 @@
 """The one way of a request: items, their media, jobs, prompts, results, replies."""
 
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, TypeVar
 
 from mmhandlers.ahead import map_ahead
@@ -22,6 +24,37 @@ ENCODERS = 2
 T = TypeVar("T")
 
 
+class _Progress:
+    """Tells the text of an item's jobs in their order, though they run side by side.
+
+    So a call for one job means that those before it ended well, and that their whole text has been told.
+    """
+
+    def __init__(self, tell: Callable[[int, str], None], count: int) -> None:
+        self._tell = tell
+        self._texts = [""] * count
+        self._ended: set[int] = set()
+        self._current = 0
+        self._lock = threading.Lock()
+
+    def wrote(self, index: int, text: str) -> None:
+        with self._lock:
+            self._texts[index] = text
+            if index == self._current:
+                self._tell(index, text)
+
+    def ended(self, index: int, future: Future[Result]) -> None:
+        result = _outcome(future)
+        if not isinstance(result, Generation):
+            return
+        self.wrote(index, result.text)
+        with self._lock:
+            self._ended.add(index)
+            while self._current in self._ended and self._current + 1 < len(self._texts):
+                self._current += 1
+                self._tell(self._current, self._texts[self._current])
+
+
 @dataclass
 class _Work:
     """One item of the request, and what has become of it so far."""
@@ -30,12 +63,24 @@ class _Work:
     jobs: list[Job] = field(default_factory=list)
     results: dict[int, Future[Result] | MMHandlersError] = field(default_factory=dict)
     media_seconds: float = 0.0
+    progress: _Progress | None = None
 
 
 class Run:
-    """Answers the items of one request."""
+    """Answers the items of one request.
 
-    def __init__(self, task: Task, engine: Engine, budget: Budget) -> None:
+    `on_text` is told an item, the index of a job and that job's text so far. It runs on the engine's thread,
+    so it must be quick. Only the outcome is sure to hold the last of the text.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        engine: Engine,
+        budget: Budget,
+        on_text: Callable[[Item, int, str], None] | None = None,
+    ) -> None:
+        self.on_text = on_text
         self.task = task
         self.engine = engine
         self.budget = budget
@@ -71,6 +116,8 @@ class Run:
         if isinstance(work.item, Item):
             prepared = self._attempt(self._prepare, work.item)
             work.item, work.jobs = (prepared, []) if isinstance(prepared, MMHandlersError) else prepared
+        if self.on_text and isinstance(work.item, Item):
+            work.progress = _Progress(partial(self.on_text, work.item), len(work.jobs))
         work.media_seconds += time.perf_counter() - began
         return work
 
@@ -99,6 +146,8 @@ class Run:
             if isinstance(prompt, MMHandlersError):
                 work.results[index] = prompt
                 continue
+            if work.progress:
+                prompt = replace(prompt, on_text=partial(work.progress.wrote, index))
             group.append((work, index, prompt))
             size += prompt.nbytes
             if len(group) >= self.engine.batch_size or size >= self.engine.queued_bytes / 2:
@@ -113,6 +162,8 @@ class Run:
         for (work, index, prompt), future in zip(group, futures, strict=True):
             work.results[index] = future
             self._queued[future] = prompt.nbytes
+            if work.progress:
+                future.add_done_callback(partial(work.progress.ended, index))
         group.clear()
         while (
             len(self._queued) > self.engine.batch_size

@@ -1,0 +1,1 @@
+"""The HTTP server behind `mmhandlers serve`. It needs the extra `server`."""

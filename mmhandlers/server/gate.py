@@ -1,0 +1,145 @@
+"""What stands before every route that runs the model: readiness, the key, the queue, the client's leaving."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response, StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from mmhandlers.errors import StartupError
+from mmhandlers.media.budget import Budget
+from mmhandlers.server.bodies import Body, receive_body
+from mmhandlers.server.monitoring import Metrics, report_status
+from mmhandlers.server.refusals import GONE, Refusal, error_response
+from mmhandlers.service import Service
+
+T = TypeVar("T")
+
+
+class Gate:
+    """The state that all requests share. Once it is open, only the event loop changes it."""
+
+    def __init__(self, like_host: bool = False) -> None:
+        self.like_host = like_host
+        self.admitted = 0
+        self.metrics = Metrics(lambda: self.admitted)
+        self._service: Service | None = None
+
+    def open(self, service: Service) -> None:
+        settings, source = service.settings, service.task.model.source
+        if settings.api_key is not None and not settings.api_key.get_secret_value().strip():
+            raise StartupError("MMHANDLERS_API_KEY is blank. Give it a value, or remove it.")
+        # A request keeps its thread while it waits for the engine. The stock host has one thread.
+        self.workers = ThreadPoolExecutor(
+            1 if self.like_host else settings.max_requests, "mmhandlers-request"
+        )
+        self.model_name = Path(source).resolve().name if Path(source).is_dir() else source
+        self.opened = int(time.time())
+        self._service = service
+
+    def ready_service(self) -> Service:
+        if self._service is None:
+            raise Refusal(503, "The model is still loading. Try again shortly.", {"Retry-After": "5"})
+        return self._service
+
+    def check_key(self, request: Request) -> None:
+        key = self.ready_service().settings.api_key
+        if key is None:
+            return
+        scheme, _, given = request.headers.get("authorization", "").partition(" ")
+        matches = secrets.compare_digest(
+            given.strip().encode("latin-1"), key.get_secret_value().strip().encode()
+        )
+        if scheme.lower() != "bearer" or not matches:
+            message = "The API key is missing or wrong. Send it as 'Authorization: Bearer <key>'."
+            raise Refusal(401, message, {"WWW-Authenticate": "Bearer"})
+
+    @contextmanager
+    def place(self) -> Iterator[None]:
+        limit = self.ready_service().settings.max_requests
+        if self.admitted >= limit:
+            message = (
+                f"The server is full, with {limit} requests. Try again, or raise MMHANDLERS_MAX_REQUESTS."
+            )
+            raise Refusal(429, message, {"Retry-After": "1"})
+        self.admitted += 1
+        try:
+            yield
+        finally:
+            self.admitted -= 1
+
+
+class Call:
+    """One admitted request, with its body."""
+
+    def __init__(self, gate: Gate, request: Request, body: Body) -> None:
+        self.gate = gate
+        self.request = request
+        self.body = body
+        self.service = gate.ready_service()
+        self.budget = Budget(self.service.settings)
+        self.is_gone = False
+        self._work: list[asyncio.Future[Any]] = []
+
+    def run(self, function: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
+        """Do slow work off the event loop."""
+        future = asyncio.get_running_loop().run_in_executor(self.gate.workers, function, *arguments)
+        self._work.append(future)
+        return future
+
+    async def watch(self) -> None:
+        while (await self.request.receive())["type"] != "http.disconnect":
+            pass
+        self.is_gone = True
+        self.budget.deadline = 0
+
+    async def close(self) -> None:
+        """The place in the queue is given up only when the work has really ended."""
+        self.budget.deadline = 0
+        await asyncio.gather(*self._work, return_exceptions=True)
+        self._work.clear()
+
+
+class Guarded:
+    """The ASGI application of one route that runs the model."""
+
+    def __init__(self, gate: Gate, answer: Callable[[Call], Awaitable[Response]]) -> None:
+        self.gate = gate
+        self.answer = answer
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        gate, request = self.gate, Request(scope, receive)
+        try:
+            gate.check_key(request)
+            with gate.place():  # before the body is read, so that the queue also bounds memory
+                body = await receive_body(request, gate.ready_service().settings)
+                response = await self._run(Call(gate, request, body), send)
+        except ClientDisconnect:
+            return report_status(scope, GONE)
+        except Exception as error:
+            response = error_response(request, error)
+        if response:
+            await response(scope, receive, send)
+
+    async def _run(self, call: Call, send: Send) -> Response | None:
+        """The response that is left to send. A stream is sent here, since it is written as the work runs."""
+        watcher = asyncio.create_task(call.watch())
+        try:
+            response = await self.answer(call)
+            if not isinstance(response, StreamingResponse):
+                return response
+            with suppress(OSError):  # the client left
+                await response.stream_response(send)
+            return None
+        finally:
+            watcher.cancel()
+            if call.is_gone:
+                report_status(call.request.scope, GONE)
+            await call.close()

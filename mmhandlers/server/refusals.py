@@ -1,0 +1,54 @@
+"""From an error to its status and its body, in the host's shape or in OpenAI's."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse
+
+from mmhandlers.errors import InputError, MMHandlersError
+from mmhandlers.failures import own_error
+
+GONE = 499  # nginx's number for a client that left; it reaches only the log and the metrics
+CODES = {
+    401: "invalid_api_key",
+    413: "request_too_large",
+    429: "rate_limit_exceeded",
+    503: "model_loading",
+}
+NAMED_FIELD = re.compile(r"Invalid ([\w.\[\]]+):")  # how our errors name a field
+
+
+class Refusal(MMHandlersError):
+    """An error with a status of its own."""
+
+    def __init__(self, status: int, message: str, headers: Mapping[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.headers = headers
+
+
+def status_of(error: Exception) -> int:
+    if isinstance(error, Refusal):
+        return error.status
+    return 400 if isinstance(error, InputError) else 500
+
+
+def openai_error(error: MMHandlersError) -> dict[str, Any]:
+    status, field = status_of(error), NAMED_FIELD.match(str(error))
+    kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else None
+    return {
+        "error": {
+            "message": str(error),
+            "type": kind or "invalid_request_error",
+            "param": field and field[1],
+            "code": CODES.get(status),
+        }
+    }
+
+
+def error_response(request: Request, failure: Exception) -> JSONResponse:
+    error = own_error(failure)
+    body = openai_error(error) if request.scope["path"].startswith("/v1/") else {"error": str(error)}
+    return JSONResponse(body, status_of(error), error.headers if isinstance(error, Refusal) else None)

@@ -1,0 +1,103 @@
+"""One answer as it is written, in pieces that join to the whole reply."""
+
+import asyncio
+import json
+from collections.abc import AsyncIterator, Callable
+from contextlib import suppress
+from typing import Any
+
+from starlette.responses import StreamingResponse
+
+from mmhandlers.errors import InferenceError
+from mmhandlers.failures import own_error
+from mmhandlers.payload.request import Item
+from mmhandlers.server.gate import Call
+from mmhandlers.server.monitoring import report_status
+from mmhandlers.server.refusals import openai_error, status_of
+from mmhandlers.server.texts import joining_for, text_of
+from mmhandlers.tasks.base import raised
+
+PING_SECONDS = 15  # proxies close a connection that stays silent
+Event = dict[str, Any] | None  # None is a ping
+
+
+def answer(call: Call, item: dict[str, Any], on_text: Callable[[Item, int, str], None] | None = None) -> Any:
+    """The reply to one item, with its details."""
+    request = call.service.read({"inputs": item | {"details": True}})
+    reply = raised(call.service.answer(request, call.budget, on_text)[0])
+    call.gate.metrics.count_tokens(reply["usage"])
+    return reply
+
+
+class Stream:
+    """Keeps only the newest text, so a slow reader gets longer pieces and never holds up the engine."""
+
+    def __init__(self, call: Call, item: dict[str, Any]) -> None:
+        self._task = call.service.task
+        self._loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+        self._item: Item | None = None
+        self._texts: dict[int, str] = {}
+        self._ended: list[str] = []
+        self.reply = call.run(answer, call, item, self._on_text)
+        self.reply.add_done_callback(lambda _: self._changed.set())
+
+    def _on_text(self, item: Item, index: int, text: str) -> None:
+        with suppress(RuntimeError):  # the loop has closed; that must not fail the engine's step
+            self._loop.call_soon_threadsafe(self._note, item, index, text)
+
+    def _note(self, item: Item, index: int, text: str) -> None:
+        self._item, self._texts[index] = item, text
+        self._changed.set()
+
+    async def begun(self) -> None:
+        """Wait for the model's first text, so that bad input still gets its status."""
+        await self._changed.wait()
+        if self.reply.done():
+            self.reply.result()
+
+    async def pieces(self) -> AsyncIterator[str]:
+        """An empty piece means that nothing has been certain for a while."""
+        sent, ping_at = "", self._loop.time() + PING_SECONDS
+        while not self.reply.done():
+            with suppress(TimeoutError):
+                async with asyncio.timeout_at(ping_at):
+                    await self._changed.wait()
+            self._changed.clear()
+            certain = await self._certain()
+            # A batch that is tried again starts its text over.
+            piece = certain[len(sent) :] if certain.startswith(sent) else ""
+            if piece or self._loop.time() >= ping_at:
+                yield piece
+                sent, ping_at = sent + piece, self._loop.time() + PING_SECONDS
+        whole = text_of(self.reply.result())
+        if not whole.startswith(sent):
+            raise InferenceError("The answer had to be started again, and came out differently. Ask again.")
+        if whole != sent:
+            yield whole[len(sent) :]
+
+    async def _certain(self) -> str:
+        joining = self._item and joining_for(self._task, self._item)
+        if not joining:
+            return ""
+        while len(self._ended) < len(self._texts) - 1:  # jobs are told in order
+            self._ended.append(await asyncio.to_thread(joining.tidy, self._texts[len(self._ended)]))
+        return joining.join(self._ended, self._texts[len(self._ended)])
+
+
+def event_response(call: Call, events: AsyncIterator[Event], closing: str = "") -> StreamingResponse:
+    """Server-sent events. They are ASCII, since some clients split lines at U+2028 too."""
+
+    async def lines() -> AsyncIterator[str]:
+        try:
+            async for event in events:
+                yield ": ping\n\n" if event is None else f"data: {json.dumps(event)}\n\n"
+        except Exception as failure:
+            error = own_error(failure)
+            report_status(call.request.scope, status_of(error))
+            yield f"data: {json.dumps(openai_error(error))}\n\n"
+        else:
+            yield closing
+
+    headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+    return StreamingResponse(lines(), headers=headers, media_type="text/event-stream")

@@ -1,0 +1,81 @@
+"""POST /v1/embeddings, and /v1/rerank in the shape that Cohere, Jina and vLLM share."""
+
+from typing import Any
+
+from starlette.responses import JSONResponse, Response
+
+from mmhandlers.errors import InputError, MMHandlersError
+from mmhandlers.payload.content import CONTENT_KEYS
+from mmhandlers.payload.limits import check_item_count
+from mmhandlers.server.gate import Call
+from mmhandlers.server.parameters import flag, honoured, require_kind, task_options, warnings_of
+from mmhandlers.server.streaming import answer
+from mmhandlers.tasks.embedding import EmbeddingTask
+
+SIMILARITY = {"source_sentence", "sentences"}
+
+
+async def embed(call: Call) -> Response:
+    require_kind(call, isinstance(call.service.task, EmbeddingTask))
+    return await call.run(_embed, call)
+
+
+async def rerank(call: Call) -> Response:
+    require_kind(call, isinstance(call.service.task, EmbeddingTask))
+    return await call.run(_rerank, call)
+
+
+def _embed(call: Call) -> Response:
+    options = honoured(call.body.json(), {"input", *task_options(call)} - SIMILARITY - {"top_n"})
+    given = options.pop("input", None)
+    entries = given if isinstance(given, list) else [given]
+    check_item_count(len(entries), "input", call.service.settings)
+    inputs = [_content(entry, "input") for entry in entries]
+    request = call.service.read({"inputs": inputs, "parameters": options | {"details": True}})
+    replies = []
+    for index, outcome in enumerate(call.service.answer(request, call.budget)):
+        if isinstance(outcome, MMHandlersError):
+            raise type(outcome)(f"input[{index}]: {outcome}") if len(entries) > 1 else outcome
+        replies.append(outcome)
+    data = [
+        {"object": "embedding", "index": index, "embedding": reply["embedding"]}
+        for index, reply in enumerate(replies)
+    ]
+    tokens = sum(reply["usage"]["prompt_tokens"] for reply in replies)
+    call.gate.metrics.count_tokens({"prompt_tokens": tokens})
+    return JSONResponse({"object": "list", "data": data} | _about(call, tokens) | warnings_of(*replies))
+
+
+def _rerank(call: Call) -> Response:
+    options = task_options(call) - SIMILARITY - {"encoding_format", "normalize"}
+    item = honoured(call.body.json(), {"query", "documents", "return_documents", *options})
+    returns_documents = flag(item, "return_documents")
+    if not isinstance(item.get("documents"), list):
+        raise InputError(
+            "Invalid documents: should be a list of strings, or of objects with 'text' and 'image'."
+        )
+    item["query"] = _content(item.get("query"), "query")
+    item["documents"] = [_content(entry, "documents") for entry in item["documents"]]
+    reply = answer(call, item)
+    results = [
+        result | {"document": item["documents"][result["index"]]} if returns_documents else result
+        for result in reply["results"]
+    ]
+    return JSONResponse(
+        {"results": results} | _about(call, reply["usage"]["prompt_tokens"]) | warnings_of(reply)
+    )
+
+
+def _content(entry: Any, field: str) -> dict[str, Any]:
+    if isinstance(entry, str):
+        return {"text": entry}
+    if not isinstance(entry, dict) or not entry.keys() <= CONTENT_KEYS:
+        raise InputError(
+            f"Invalid {field}: should hold strings, or objects with only 'text', 'image' and 'video'. "
+            "Token ids cannot be used, as they belong to another tokenizer."
+        )
+    return entry
+
+
+def _about(call: Call, tokens: int) -> dict[str, Any]:
+    return {"model": call.gate.model_name, "usage": {"prompt_tokens": tokens, "total_tokens": tokens}}
