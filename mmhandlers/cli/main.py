@@ -9,7 +9,7 @@ from importlib import import_module
 from mmhandlers import __version__
 from mmhandlers.errors import MMHandlersError
 
-COMMANDS = ("run",)
+COMMANDS = ("run", "serve", "pack", "doctor", "deploy", "batch")
 INTERRUPTED = 130
 
 
@@ -26,6 +26,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         return arguments.execute(arguments)
     except MMHandlersError as error:
         print(f"error: {error}", file=sys.stderr)
+        return 1
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else error
+        print(f"error: {cause}. Check the path, its permissions and the free space.", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return INTERRUPTED

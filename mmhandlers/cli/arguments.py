@@ -1,0 +1,44 @@
+"""What the commands' parsers have in common."""
+
+import argparse
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+
+def add_command(
+    commands: Any, name: str, summary: str, examples: str, execute: Callable[[argparse.Namespace], int]
+) -> argparse.ArgumentParser:
+    parser = commands.add_parser(
+        name,
+        help=summary,
+        description=f"{summary[0].upper()}{summary[1:]}.",
+        epilog=examples,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.set_defaults(execute=execute)
+    return parser
+
+
+def add_pairs(parser: argparse.ArgumentParser, *flags: str, help: str) -> None:
+    parser.add_argument(*flags, action="append", default=[], type=_pair, metavar="NAME=VALUE", help=help)
+
+
+def _pair(text: str) -> tuple[str, str]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise argparse.ArgumentTypeError("write it as NAME=VALUE, such as max_pixels=1000000")
+    return name.strip().lower().replace("-", "_"), value
+
+
+def at_least(lowest: int) -> Callable[[str], int]:
+    def count(text: str) -> int:
+        if not text.isdecimal() or int(text) < lowest:
+            raise argparse.ArgumentTypeError(f"should be a whole number, {lowest} or more")
+        return int(text)
+
+    return count
+
+
+def path(text: str) -> Path:
+    return Path(text).expanduser()

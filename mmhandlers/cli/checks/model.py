@@ -1,0 +1,189 @@
+"""Check that a model's files suit its task and would load, without reading its weights."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+from mmhandlers.cli.checks.report import Report
+from mmhandlers.cli.checks.weights import outline, read_shapes
+from mmhandlers.errors import StartupError
+from mmhandlers.models.chat import ChatWriter
+from mmhandlers.models.dual_encoder import is_dual_encoder
+from mmhandlers.models.files import ModelFiles
+from mmhandlers.models.laguna.projectors import load_projector
+from mmhandlers.models.laguna.spec import WEIGHTS_FILE, find_checkpoint, read_spec
+from mmhandlers.models.loading import NOT_QUANTIZED, PROCESSOR_FILES, Checkpoint, loading
+from mmhandlers.models.placement import Placement
+from mmhandlers.settings import Settings
+from mmhandlers.tasks.base import Task
+
+AUDIO_TYPES = {
+    "qwen2_audio": transformers.AutoModelForSeq2SeqLM,
+    "whisper": transformers.AutoModelForSpeechSeq2Seq,
+}
+AUTO_CLASSES = {
+    "vision": transformers.AutoModelForImageTextToText,
+    "embedding": transformers.AutoModel,
+    "audio": transformers.AutoModel,  # only for remote code
+}
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
+
+
+@dataclass(frozen=True)
+class Network:
+    model_type: str
+    parameters: int
+    unquantized: int  # the parameters that the `quantize` setting leaves alone
+    is_built_in: bool = True  # transformers has its code
+
+
+@dataclass(frozen=True)
+class ModelCheck:
+    folder: Path
+    settings: Settings
+    report: Report
+
+    def networks(self, task: type[Task], files: ModelFiles) -> list[Network]:
+        self._check_reach(files)
+        if self.settings.backend_url and (
+            self.settings.quantize or task.model_kind not in ("vision", "audio")
+        ):
+            raise StartupError(
+                "A backend serves only vl-chat, ocr and audio-chat, and quantizes by itself. Remove the "
+                "setting 'backend_url' or 'quantize'."
+            )
+        if task.model_kind == "projector":
+            return self._projector(files)
+        base = files.base()
+        if base != files:
+            read_shapes(files, "adapter_model")
+        model_type = self._model_type(base)
+        if model_type in transformers.CONFIG_MAPPING:
+            _check_fit(task, model_type, base.source)
+            with self.report.catching():
+                self._check_processor(files, model_type)
+        if self.settings.backend_url:
+            return [Network(model_type, 0, 0, model_type in transformers.CONFIG_MAPPING)]
+        auto_class = AUDIO_TYPES.get(model_type) or AUTO_CLASSES[task.model_kind]
+        return [self._network(base, auto_class)]
+
+    def _check_reach(self, files: ModelFiles) -> None:
+        if files.folder and not files.folder.absolute().is_relative_to(self.folder.absolute()):
+            raise StartupError(
+                f"{files.source} is a folder of this machine, which the host will not have. Move it into "
+                f"{self.folder}, or name a model on the Hub."
+            )
+
+    def _model_type(self, files: ModelFiles) -> str:
+        self._check_reach(files)
+        config = files.json("config.json")
+        if not isinstance(config, dict) or not config.get("model_type"):
+            cause = "Add the model's own" if files.folder else "Check the name, and that the Hub is in reach"
+            raise StartupError(f"Found no config.json with a 'model_type' in {files.source}. {cause}.")
+        model_type = config["model_type"]
+        if model_type not in transformers.CONFIG_MAPPING:
+            if not config.get("auto_map"):
+                raise StartupError(
+                    f"transformers {transformers.__version__} does not know '{model_type}', the type of "
+                    f"{files.source}, and the repo brings no code for it. Check config.json."
+                )
+            if not self.settings.trust_remote_code:
+                raise StartupError(
+                    f"{files.source} needs remote code: Python files from its own repo. If you trust them, "
+                    "pack with --set trust_remote_code=true."
+                )
+        return model_type
+
+    def _checkpoint(self, files: ModelFiles) -> Checkpoint:
+        """One that never runs a repo's code."""
+        settings = self.settings.model_copy(update={"trust_remote_code": False})
+        return Checkpoint(files, Placement(torch.device("meta"), torch.float32), settings)
+
+    def _check_processor(self, files: ModelFiles, model_type: str) -> None:
+        holder = next((each for each in (files, files.base()) if any(map(each.path, PROCESSOR_FILES))), None)
+        if holder is None:
+            raise StartupError(
+                f"{files.source} has no processor: copy {' or '.join(PROCESSOR_FILES)} from the model that "
+                "it was tuned from."
+            )
+        _check_tokenizer(holder)
+        try:
+            processor = self._checkpoint(files).processor()
+        except StartupError as error:
+            if not (self.settings.trust_remote_code and "trust_remote_code" in str(error).lower()):
+                raise
+            self.report.warnings.append(
+                f"The processor of {files.source} is remote code; only --run tries it."
+            )
+            return
+        if model_type != "whisper" and not is_dual_encoder(model_type):
+            ChatWriter(processor, files.source)
+
+    def _network(self, files: ModelFiles, auto_class: Any) -> Network:
+        model_type, shapes = self._model_type(files), read_shapes(files)
+        sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+        is_built_in = model_type in transformers.CONFIG_MAPPING
+        if not is_built_in:
+            self.report.warnings.append(f"{files.source} runs remote code, which only --run tries.")
+        elif files.json("config.json").get("quantization_config"):
+            self.report.warnings.append(
+                f"{files.source} is stored quantized. Add its method's package to requirements.txt. Its "
+                "tensors were not checked, and the memory estimate does not hold for it."
+            )
+        else:
+            network = outline(auto_class, self._checkpoint(files).config(), shapes, files.source)
+            sizes = {name: weight.numel() for name, weight in network.named_parameters()}
+        kept = re.compile("|".join([*NOT_QUANTIZED, ".*embed"]))
+        unquantized = sum(size for name, size in sizes.items() if kept.match(name))
+        return Network(model_type, sum(sizes.values()), unquantized, is_built_in)
+
+    def _projector(self, files: ModelFiles) -> list[Network]:
+        with loading(files.source):
+            root = files.folder or Path(snapshot_download(files.source))
+        checkpoint = find_checkpoint(root)
+        spec = read_spec(checkpoint)
+        with self.report.catching():
+            load_projector(checkpoint / WEIGHTS_FILE, spec)
+        if (checkpoint / "lora").is_dir():
+            read_shapes(ModelFiles(str(checkpoint / "lora")), "adapter_model")
+        within, beside = ModelCheck(root, self.settings, self.report), ModelFiles(str(root)).beside
+        backbone = beside(spec.backbone_id)
+        networks = [within._network(backbone, transformers.AutoModelForCausalLM)]
+        _check_tokenizer(backbone)
+        width = backbone.json("config.json").get("hidden_size", spec.embedding_dim)
+        if width != spec.embedding_dim:
+            raise StartupError(
+                f"The projector's embedding_dim is {spec.embedding_dim}, but {spec.backbone_id} needs "
+                f"{width}. Check 'model_id' in the spec."
+            )
+        if spec.encoder == "hf":
+            networks.append(within._network(beside(spec.encoder_id), transformers.AutoModel))
+            self._checkpoint(beside(spec.encoder_id)).processor(transformers.AutoImageProcessor)
+        return networks
+
+
+def _check_fit(task: type[Task], model_type: str, source: str) -> None:
+    sees = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and model_type not in AUDIO_TYPES
+    fits, wanted = {
+        "vision": (sees, "a model that writes text about images"),
+        "embedding": (sees or is_dual_encoder(model_type), "a vision-language model or a dual encoder"),
+        "audio": (model_type in AUDIO_TYPES, "Qwen2-Audio or Whisper"),
+    }[task.model_kind]
+    if not fits:
+        raise StartupError(
+            f"The task {task.name} needs {wanted}, but {source} is a '{model_type}' model. Pack it again "
+            "with another --task."
+        )
+
+
+def _check_tokenizer(files: ModelFiles) -> None:
+    """Without its files transformers builds an empty tokenizer, and raises nothing."""
+    if not any(map(files.path, TOKENIZER_FILES)):
+        raise StartupError(f"{files.source} has no tokenizer: copy tokenizer.json from the original model.")

@@ -1,0 +1,84 @@
+"""Send a folder's own handler.py a request."""
+
+import base64
+import io
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import numpy as np
+import soundfile
+from PIL import Image
+
+from mmhandlers.cli.checks.report import Report
+from mmhandlers.cli.dropin.configuration import SECRETS, local_variables
+from mmhandlers.models.files import ModelFiles
+from mmhandlers.models.last_token import is_reranker
+from mmhandlers.settings import PREFIX, Settings
+from mmhandlers.tasks.base import Task
+
+KEPT_VARIABLES = [f"{PREFIX}{name.upper()}" for name in ("device", *SECRETS)]
+SHOWN_CHARACTERS = 200
+# As the host does it: the folder first on the path, and the working directory elsewhere.
+HOST = """
+import json, pathlib, sys
+sys.path.insert(0, sys.argv[1])
+from handler import EndpointHandler
+pathlib.Path("reply.json").write_text(json.dumps(EndpointHandler(sys.argv[1])(json.load(sys.stdin))))
+"""
+
+
+def sample_request(task: type[Task], files: ModelFiles, settings: Settings) -> dict[str, Any]:
+    """Short enough to be printed in a curl line."""
+    if task.model_kind == "embedding":
+        ranks = settings.embedding_recipe == "reranker" or (
+            not settings.embedding_recipe and is_reranker(files)
+        )
+        return {"inputs": {"query": "shoes", "documents": ["red shoes"]} if ranks else {"text": "red shoes"}}
+    file = io.BytesIO()
+    if task.model_kind == "audio":
+        soundfile.write(file, np.zeros(16_000), 16_000, format="FLAC")
+    else:
+        Image.new("RGB", (64, 64), "red").save(file, "PNG", optimize=True)
+    item = {"audio" if task.model_kind == "audio" else "image": base64.b64encode(file.getvalue()).decode()}
+    if task.name in ("vl-chat", "projector-vqa"):
+        item["question"] = "What colour is this?"
+    return {"inputs": item, "parameters": {"max_new_tokens": 16}}
+
+
+def error_in(reply: Any) -> str | None:
+    first = reply[0] if isinstance(reply, list) and reply else reply
+    return first.get("error") if isinstance(first, dict) else None
+
+
+def shortened(reply: Any) -> str:
+    text = json.dumps(reply)
+    return text if len(text) <= SHOWN_CHARACTERS else f"{text[:SHOWN_CHARACTERS]}..."
+
+
+def try_handler(folder: Path, report: Report) -> None:
+    """In a process of its own, so that the folder's copy of the package runs, not this one."""
+    hidden = set(local_variables()) - set(KEPT_VARIABLES)
+    print("Loading the model...", file=sys.stderr)
+    with TemporaryDirectory() as elsewhere:
+        ended = subprocess.run(
+            [sys.executable, "-B", "-c", HOST, str(folder.absolute())],
+            input=json.dumps(report.request).encode(),
+            cwd=elsewhere,
+            env={name: value for name, value in os.environ.items() if name not in hidden},
+        )
+        if ended.returncode:
+            cause = (
+                "It was killed, probably for lack of memory" if ended.returncode < 0 else "Its error is above"
+            )
+            report.faults.append(f"The handler failed to load or to answer. {cause}.")
+            return
+        reply = json.loads(Path(elsewhere, "reply.json").read_bytes())
+    if error := error_in(reply):
+        report.faults.append(f"The handler refused a request: {error}")
+    else:
+        report.notes.append(f"With this machine's packages, the handler answered: {shortened(reply)}")

@@ -1,0 +1,1 @@
+"""The files that make a model folder into an endpoint, and how they get there."""

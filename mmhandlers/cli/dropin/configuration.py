@@ -1,0 +1,61 @@
+"""A folder's settings as the host will see them: from mmhandlers.json, with no variable set."""
+
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from mmhandlers.errors import StartupError
+from mmhandlers.models.files import ModelFiles
+from mmhandlers.service import _with_described_model
+from mmhandlers.settings import PREFIX, SETTINGS_FILE, UNPREFIXED, Settings, _read_file, load_settings
+from mmhandlers.tasks.base import Task
+from mmhandlers.tasks.choice import choose_task_and_weights
+
+SECRETS = ("api_key", "backend_api_key")
+
+
+def local_variables() -> list[str]:
+    """The variables of this shell that would override the file."""
+    others = (*UNPREFIXED.values(), "QWEN_MODEL_ID")
+    return sorted(name for name in os.environ if name.upper().startswith(PREFIX) or name in others)
+
+
+@contextmanager
+def without_variables() -> Iterator[None]:
+    hidden = {name: os.environ.pop(name) for name in local_variables()}
+    try:
+        yield
+    finally:
+        os.environ.update(hidden)
+
+
+def choose_as_the_host(folder: Path, settings: Settings) -> tuple[type[Task], ModelFiles]:
+    with without_variables():
+        return choose_task_and_weights(folder, _with_described_model(folder, settings))
+
+
+def stored_values(folder: Path) -> dict[str, Any]:
+    return _read_file(folder / SETTINGS_FILE)
+
+
+def settings_from(values: Mapping[str, Any]) -> Settings:
+    if secret := next((name for name in SECRETS if name in values), None):
+        raise StartupError(
+            f"'{secret}' is a secret, and {SETTINGS_FILE} is uploaded with the model. Leave it out, and set "
+            f"{PREFIX}{secret.upper()} as a secret of the endpoint."
+        )
+    if re.match(r"[^/]*//[^/]*@", str(values.get("backend_url", ""))):
+        raise StartupError(
+            f"'backend_url' holds a login, and {SETTINGS_FILE} is uploaded with the model. Set "
+            f"{PREFIX}BACKEND_URL as a secret of the endpoint."
+        )
+    # allowed_media_dir names a folder of the host, which this machine need not have.
+    portable = {name: value for name, value in values.items() if name != "allowed_media_dir"}
+    with without_variables(), TemporaryDirectory() as folder:
+        Path(folder, SETTINGS_FILE).write_text(json.dumps(portable))
+        return load_settings(Path(folder))

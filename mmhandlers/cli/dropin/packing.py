@@ -1,0 +1,78 @@
+"""Write the drop-in into a folder, or upgrade the one that is there."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from mmhandlers.cli.dropin.configuration import choose_as_the_host, settings_from, stored_values
+from mmhandlers.cli.dropin.manifest import (
+    MANIFEST,
+    OWN_LINES,
+    digest,
+    manifest_of,
+    read_manifest,
+    split_own_lines,
+)
+from mmhandlers.cli.dropin.needs import requirements_for
+from mmhandlers.cli.dropin.originals import HANDLER, PACKAGE, REQUIREMENTS, package_files, top_file
+from mmhandlers.errors import InputError, StartupError
+from mmhandlers.settings import SETTINGS_FILE
+from mmhandlers.tasks.registry import BUILT_IN, task_names
+
+
+def pack(folder: Path, changes: Mapping[str, str], force: bool = False) -> dict[str, Any]:
+    """Apply `changes` to the folder's settings and return them all. After an error, nothing is written."""
+    if (folder / "mmhandlers").resolve() == PACKAGE:
+        raise InputError(f"{folder} holds the source of mmhandlers itself. Name the model's folder.")
+    values = {name: value for name, value in {**stored_values(folder), **changes}.items() if value != ""}
+    settings = settings_from(values)
+    try:
+        task, weights = choose_as_the_host(folder, settings)
+    except StartupError as error:
+        if not str(error).startswith("TASK is not set"):
+            raise
+        raise InputError(f"The files do not tell the task. Add --task with one of {task_names()}.") from None
+    if changes.get("model_id") and weights.folder == folder:
+        raise InputError(
+            f"{folder} holds weights, which win over --model. Leave it out, or use a new folder."
+        )
+    values |= settings.model_dump(mode="json", include=settings.model_fields_set)
+    values["task"] = task.name if task in BUILT_IN.values() else settings.task
+    requirements = requirements_for(task, weights, settings).encode() + b"\n" + OWN_LINES
+    if (folder / REQUIREMENTS).is_file():
+        requirements += split_own_lines((folder / REQUIREMENTS).read_bytes())[1]
+    _install(folder, {HANDLER: top_file(HANDLER), REQUIREMENTS: requirements, **package_files()}, force)
+    _write(folder / SETTINGS_FILE, json.dumps(values, indent=2).encode() + b"\n")
+    return values
+
+
+def _install(folder: Path, files: Mapping[str, bytes], force: bool) -> None:
+    recorded = read_manifest(folder)
+    # Taken from the disk, not from the record, which could name a path outside the folder.
+    paths = (folder / HANDLER, folder / REQUIREMENTS, *(folder / "mmhandlers").rglob("*"))
+    found = {
+        path.relative_to(folder).as_posix(): digest(path.read_bytes()) for path in paths if path.is_file()
+    }
+    theirs = [
+        name
+        for name in files
+        if name in found and found[name] not in (recorded.get(name), digest(files[name]))
+    ]
+    if theirs and not force:
+        listed = ", ".join(theirs[:4]) + (f" and {len(theirs) - 4} more" if len(theirs) > 4 else "")
+        raise InputError(
+            f"These files in {folder} are yours, or were changed after packing: {listed}. Keep a copy of "
+            "what you need, then add --force to replace them."
+        )
+    for name in found.keys() - files.keys():
+        if found[name] == recorded.get(name):
+            (folder / name).unlink()
+    for name, content in {**files, MANIFEST: manifest_of(files)}.items():
+        _write(folder / name, content)
+
+
+def _write(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.unlink(missing_ok=True)  # in the Hub's cache it is a link to a file that other revisions share
+    path.write_bytes(content)

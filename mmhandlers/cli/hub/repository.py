@@ -1,0 +1,150 @@
+"""The private repo that an endpoint runs: a copy of the model, a link to it, or a folder of the user's."""
+
+import argparse
+import json
+import shutil
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import HfApi
+from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
+from huggingface_hub.utils import tqdm
+
+from mmhandlers.cli.dropin.configuration import stored_values
+from mmhandlers.cli.dropin.manifest import MANIFEST
+from mmhandlers.cli.dropin.originals import HANDLER, REQUIREMENTS
+from mmhandlers.cli.dropin.packing import pack
+from mmhandlers.errors import InputError, StartupError
+from mmhandlers.settings import SETTINGS_FILE
+
+COPIED_FROM = "mmhandlers/copied-from.txt"
+TOP_FILES = (HANDLER, REQUIREMENTS, SETTINGS_FILE)
+NOT_UPLOADED = (".*", "*/.*", "*__pycache__*")  # such as .env
+WEIGHTS = (".safetensors", ".safetensors.index.json", ".pt")
+COPY_TRIES, COPY_PAUSE_SECONDS = 360, 5
+
+
+@dataclass(frozen=True)
+class RepositoryPlan:
+    api: HfApi
+    name: str
+    folder: Path  # what is uploaded
+    exists: bool
+    copies: str | None = None  # the model whose files the repo holds
+    is_users_folder: bool = False
+
+    def steps(self) -> list[str]:
+        if self.exists:
+            first = f"Update the private repo {self.name}."
+        elif self.copies:
+            first = f"Copy {self.copies} to a new private repo, {self.name}."
+        else:
+            first = f"Create the private repo {self.name}."
+        what = f"{self.folder}, without hidden files" if self.is_users_folder else "the handler's files"
+        return [first, f"Upload {what}. Settings: {json.dumps(self._settings())}"]
+
+    def _settings(self) -> dict[str, object]:
+        # A copy holds the weights itself. Until it is made, model_id lets them be checked at their source.
+        values = stored_values(self.folder)
+        return {name: value for name, value in values.items() if name != "model_id" or not self.copies}
+
+    def apply(self) -> str:
+        """Returns the commit that the endpoint should run."""
+        if self.copies:
+            (self.folder / SETTINGS_FILE).write_text(json.dumps(self._settings(), indent=2) + "\n")
+            (self.folder / COPIED_FROM).write_bytes(self.copies.encode())
+        if not self.exists and self.copies:
+            self.api.duplicate_repo(self.copies, self.name, private=True)
+        elif not self.exists:
+            self.api.create_repo(self.name, private=True)
+        # Weights that the folder no longer has would be loaded in place of its new ones.
+        stale = [f"*{suffix}" for suffix in WEIGHTS if self.is_users_folder]
+        commit = self.api.upload_folder(
+            repo_id=self.name,
+            folder_path=self.folder,
+            commit_message="Deploy with mmhandlers",
+            ignore_patterns=list(NOT_UPLOADED),
+            delete_patterns=["mmhandlers/*", *stale],
+        )
+        if self.copies:
+            self._wait_for_copy()
+        return commit.oid
+
+    def _wait_for_copy(self) -> None:
+        """The Hub copies large files in the background, and an endpoint that starts sooner would fail."""
+        names = [name for name in self.api.list_repo_files(self.name) if name.endswith(".safetensors")]
+        for name in tqdm(names, desc="Copying weights", unit="file", disable=None):
+            for _ in range(COPY_TRIES):
+                try:
+                    self.api.parse_safetensors_file_metadata(self.name, name)
+                    break
+                except HfHubHTTPError:
+                    time.sleep(COPY_PAUSE_SECONDS)
+            else:
+                raise StartupError(
+                    f"The Hub is still copying {name} to {self.name}. Run the command again later."
+                )
+
+
+def plan_repository(api: HfApi, name: str, arguments: argparse.Namespace, scratch: Path) -> RepositoryPlan:
+    model, folder = arguments.model, Path(arguments.model).expanduser()
+    if folder.is_dir():
+        if arguments.task or arguments.set or arguments.link:
+            raise InputError(
+                "A folder is uploaded as it is. Give --task and --set to `mmhandlers pack`, and leave out "
+                "--link."
+            )
+        held = _held_files(api, name, None, arguments)
+        return RepositoryPlan(api, name, folder, held is not None, is_users_folder=True)
+    _check_model(api, model, arguments.link)
+    copies = None if arguments.link else model
+    held = _held_files(api, name, copies, arguments)
+    if held and MANIFEST in held:  # so that an update keeps the settings and the user's own requirements
+        (scratch / "mmhandlers").mkdir()
+        for file in held & {*TOP_FILES, MANIFEST}:
+            shutil.copyfile(api.hf_hub_download(name, file), scratch / file)
+    changes = dict(arguments.set) | {"model_id": model} | ({"task": arguments.task} if arguments.task else {})
+    try:
+        pack(scratch, changes)
+    except InputError as error:
+        if "--force" not in str(error):
+            raise
+        raise InputError(
+            f"{HANDLER} or {REQUIREMENTS} was edited in {name}. Deploy a folder, or use another --name."
+        ) from None
+    return RepositoryPlan(api, name, scratch, held is not None, copies)
+
+
+def _check_model(api: HfApi, model: str, links: bool) -> None:
+    try:
+        info = api.model_info(model)
+    except (RepositoryNotFoundError, ValueError):
+        raise InputError(
+            f"'{model}' is not a folder, nor a model on the Hub that you can read. Check the name."
+        ) from None
+    if links and (info.private or info.gated):
+        raise InputError(f"{model} is private or gated, so an endpoint could not fetch it. Leave out --link.")
+
+
+def _held_files(api: HfApi, name: str, copies: str | None, arguments: argparse.Namespace) -> set[str] | None:
+    """The files of the repo, if it exists. It must be one that this deployment may write to."""
+    if not api.repo_exists(name):
+        return None
+    held = set(api.list_repo_files(name))
+    origin = Path(api.hf_hub_download(name, COPIED_FROM)).read_text().strip() if COPIED_FROM in held else None
+    if not api.model_info(name).private:
+        problem = "is public"
+    elif MANIFEST not in held and held - {".gitattributes"}:
+        # A run that was cut off between the copy and the upload left a repo at the model's own commit.
+        is_bare_copy = copies and name != copies and api.model_info(name).sha == api.model_info(copies).sha
+        problem = "" if is_bare_copy else "was not made by mmhandlers"
+    elif origin != copies:
+        problem = f"is a copy of {origin}" if origin else f"is not a copy of {copies}"
+    else:
+        problem = "holds weights of its own" * (
+            arguments.link and any(file.endswith(WEIGHTS) for file in held)
+        )
+    if problem:
+        raise InputError(f"The repo {name} exists, and {problem}. Choose another --name.")
+    return held

@@ -1,0 +1,1 @@
+"""What `mmhandlers batch` is made of: rows in, requests, results out."""

@@ -1,0 +1,84 @@
+"""Gather rows into requests, and get each row its own reply or reason."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from mmhandlers.ahead import map_ahead
+from mmhandlers.cli.client import Refused
+from mmhandlers.cli.rows.source import Row, Source
+from mmhandlers.errors import InferenceError, InputError
+
+Reply = dict[str, Any]
+Entry = tuple[Row, dict[str, Any] | InputError]
+
+REQUEST_BYTES = 16_000_000  # a request closes once it is this large
+
+
+class Answerer:
+    """`handler` is an EndpointHandler or a Client."""
+
+    def __init__(
+        self, handler: Callable[[Any], Any], source: Source, batch_size: int, concurrency: int
+    ) -> None:
+        self.handler = handler
+        self.source = source
+        self.batch_size = batch_size
+        self.concurrency = concurrency
+
+    def answer(self, rows: Iterable[Row]) -> Iterator[list[tuple[Row, Reply]]]:
+        """A request's worth at a time, in the order of `rows`."""
+        batches = self._batches(rows)
+        if self.concurrency == 1:
+            return map(self._answer, batches)
+        return map_ahead(self._answer, batches, self.concurrency)
+
+    def _batches(self, rows: Iterable[Row]) -> Iterator[list[Entry]]:
+        batch: list[Entry] = []
+        size = 0
+        for row in rows:
+            try:
+                item = self.source.item(row)
+                size += len(json.dumps(item))
+                batch.append((row, item))
+            except InputError as error:
+                batch.append((row, error))
+            if len(batch) >= self.batch_size or size >= REQUEST_BYTES:
+                yield batch
+                batch, size = [], 0
+        if batch:
+            yield batch
+
+    def _answer(self, batch: list[Entry]) -> list[tuple[Row, Reply]]:
+        items = [item for _, item in batch if isinstance(item, dict)]
+        replies = iter(self._replies(items) if items else ())
+        return [
+            (row, next(replies) if isinstance(item, dict) else {"error": str(item)}) for row, item in batch
+        ]
+
+    def _replies(self, items: list[dict[str, Any]]) -> list[Reply]:
+        try:
+            replies = self._send(items)
+        except (Refused, InputError) as error:
+            if len(items) > 1:
+                return self._replies(items[: len(items) // 2]) + self._replies(items[len(items) // 2 :])
+            self._send([{}])  # a sound endpoint reports this item in its reply; any other ends the run
+            return [{"error": str(error)}]
+        if len(items) == 1:
+            return replies
+        # Limits on time, pages and bytes are a whole request's, so a row may have failed for its neighbours.
+        return [
+            self._replies([item])[0] if "error" in reply or "remaining_pages" in reply else reply
+            for item, reply in zip(items, replies, strict=True)
+        ]
+
+    def _send(self, items: list[dict[str, Any]]) -> list[Reply]:
+        replies = self.handler({"inputs": items})
+        if isinstance(replies, list) and all(isinstance(reply, dict) for reply in replies):
+            if len(replies) == len(items):
+                return replies
+            if len(replies) == 1 and "error" in replies[0]:  # how ocr refuses a whole request
+                raise Refused(replies[0]["error"])
+        raise InferenceError(
+            "The endpoint did not give one object for each row. Check that it runs mmhandlers."
+        )

@@ -1,0 +1,171 @@
+"""A stand-in for the Hub and its Endpoints API, written from what huggingface_hub sends and reads."""
+
+import base64
+import hashlib
+import json
+import re
+from urllib.parse import unquote, urlsplit
+
+from mmhandlers import EndpointHandler
+
+TOKEN, USER = "hf_made_up_for_tests", "me"
+REPO = r"([\w.-]+/[\w.-]+)"
+WHEN = "2026-01-01T00:00:00.000Z"
+PRICES = {"nvidia-t4": 0.5, "nvidia-l4": 0.8}
+
+
+def sha(content):
+    return hashlib.sha1(content).hexdigest()
+
+
+class Hub:
+    def __init__(self):
+        self.url = None
+        self.reset(None)
+
+    def reset(self, scratch):
+        self.scratch, self.repos, self.private, self.endpoints = scratch, {}, set(), {}
+        self.writes, self.outcome, self.copying, self.can_pay = [], "running", 0, True
+
+    def add(self, name, folder):
+        files = (path for path in folder.rglob("*") if path.is_file())
+        self.repos[name] = {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+    def head(self, name):
+        return sha(repr(sorted((path, sha(content)) for path, content in self.repos[name].items())).encode())
+
+    def checkout(self, name):
+        folder = self.scratch / self.head(name)
+        for path, content in self.repos[name].items():
+            (folder / path).parent.mkdir(parents=True, exist_ok=True)
+            (folder / path).write_bytes(content)
+        return folder
+
+    def __call__(self, method, path, headers, body):
+        if headers["Authorization"] != f"Bearer {TOKEN}":
+            return 401, {"error": "Invalid token"}
+        for pattern, answer in {
+            "GET /api/whoami-v2": lambda body: (200, {"type": "user", "name": USER}),
+            "POST /api/validate-yaml": lambda body: (200, {}),
+            "POST /api/repos/create": self.create_repo,
+            f"POST /api/models/{REPO}/duplicate": self.duplicate,
+            f"GET /api/models/{REPO}(?:/revision/.*)?": self.info,
+            f"GET /api/models/{REPO}/tree/\\w+": self.tree,
+            f"POST /api/models/{REPO}/preupload/main": self.preupload,
+            f"POST /api/models/{REPO}/commit/main": self.commit,
+            f"(?:GET|HEAD) /{REPO}/resolve/\\w+/(.*)": self.file,
+            "GET /v2/(?:compute|provider)/[^/]+": self.hardware,
+            "POST /v2/endpoint/([^/]+)": self.create_endpoint,
+            f"GET /v2/endpoint/{REPO}": self.endpoint,
+            f"PUT /v2/endpoint/{REPO}": self.update_endpoint,
+            f"POST /v2/endpoint/{REPO}/resume": self.resume,
+            f"POST /run/{REPO}": self.infer,
+        }.items():
+            if found := re.fullmatch(pattern, f"{method} {unquote(urlsplit(path).path)}"):
+                if re.search("/api/models/|/resolve/", pattern) and found[1] not in self.repos:
+                    return 404, {}, {"X-Error-Code": "RepoNotFound"}
+                if method in ("POST", "PUT"):
+                    self.writes.append(answer.__name__)
+                return answer(body, *found.groups())
+        return 404, {"error": f"The stand-in has no {method} {path}"}, {"X-Error-Code": "EntryNotFound"}
+
+    def _new_repo(self, name, request, files):
+        self.repos[name] = dict(files)
+        if request.get("visibility") == "private":
+            self.private.add(name)
+        return 200, {"url": f"{self.url}/{name}"}
+
+    def create_repo(self, body):
+        request = json.loads(body)
+        return self._new_repo(
+            f"{request['organization']}/{request['name']}", request, {".gitattributes": b""}
+        )
+
+    def duplicate(self, body, name):
+        return self._new_repo(json.loads(body)["repository"], json.loads(body), self.repos[name])
+
+    def info(self, body, name):
+        return 200, {"id": name, "sha": self.head(name), "private": name in self.private}
+
+    def tree(self, body, name):
+        files = self.repos[name].items()
+        return 200, [
+            {"type": "file", "path": path, "size": len(data), "oid": sha(data)} for path, data in files
+        ]
+
+    def preupload(self, body, name):
+        files = json.loads(body)["files"]
+        return 200, {"files": [file | {"uploadMode": "regular", "shouldIgnore": False} for file in files]}
+
+    def commit(self, body, name):
+        for step in map(json.loads, body.splitlines()):
+            if step["key"] == "file":
+                self.repos[name][step["value"]["path"]] = base64.b64decode(step["value"]["content"])
+            elif step["key"] == "deletedFile":
+                del self.repos[name][step["value"]["path"]]
+        return 200, {"commitOid": self.head(name), "commitUrl": f"{self.url}/{name}/commit/{self.head(name)}"}
+
+    def file(self, body, name, path):
+        headers = {"X-Repo-Commit": self.head(name)}
+        if self.copying and name in self.private and path.endswith(".safetensors"):
+            self.copying -= 1
+            return 404, {}
+        if path not in self.repos[name]:
+            return 404, {}, headers | {"X-Error-Code": "EntryNotFound"}
+        return 200, self.repos[name][path], headers | {"ETag": f'"{sha(self.repos[name][path])}"'}
+
+    def hardware(self, body):
+        common = {
+            **{"accelerator": "gpu", "instanceSize": "x1", "architecture": "", "numAccelerators": 1},
+            **{
+                "memoryGb": 30,
+                "status": "available",
+                "geoRegions": [],
+                "deprecated": False,
+                "reserved": False,
+            },
+            "quota": {"maxAccelerators": 4, "usedAccelerators": 0},
+        }
+        offers = [
+            common | {"id": kind, "instanceType": kind, "pricePerHour": PRICES[kind]} for kind in PRICES
+        ]
+        regions = [{"name": "us-east-1", "computes": offers}]
+        return 200, {"computes": offers, "vendors": [{"name": "aws", "regions": regions}]}
+
+    def create_endpoint(self, body, namespace):
+        if not self.can_pay:
+            return 403, {"error": "Payment method required"}
+        request = json.loads(body)
+        status = {"state": "pending", "createdAt": WHEN, "updatedAt": WHEN}
+        self.endpoints[f"{namespace}/{request['name']}"] = request | {
+            "healthRoute": "/health",
+            "status": status,
+        }
+        return 200, self.endpoints[f"{namespace}/{request['name']}"]
+
+    def endpoint(self, body, name):
+        if name not in self.endpoints:
+            return 404, {"error": "Not found"}
+        status = self.endpoints[name]["status"]
+        following = {"pending": "initializing", "initializing": self.outcome, "updating": self.outcome}
+        status |= {"state": following.get(status["state"], status["state"]), "url": f"{self.url}/run/{name}"}
+        return 200, self.endpoints[name]
+
+    def update_endpoint(self, body, name):
+        for section, values in json.loads(body).items():
+            self.endpoints[name][section] |= values
+        if self.endpoints[name]["status"]["state"] != "paused":
+            self.endpoints[name]["status"]["state"] = "updating"
+        return 200, self.endpoints[name]
+
+    def resume(self, body, name):
+        self.endpoints[name]["status"]["state"] = "pending"
+        return 200, self.endpoints[name]
+
+    def infer(self, body, name):
+        repo = self.endpoints[name]["model"]["repository"]
+        settings = json.loads(self.repos[repo]["mmhandlers.json"])
+        # A linked model is looked up here, since this process's own library is not pointed at the stand-in.
+        weights = self.checkout(settings.pop("model_id", repo))
+        assert (weights / "model.safetensors").exists()
+        return 200, EndpointHandler(weights, **settings)(json.loads(body))

@@ -1,0 +1,171 @@
+"""The real huggingface_hub, against a stand-in on the loopback."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import requests
+
+from tests.cli.commands import command, serving
+from tests.cli.hub import TOKEN, Hub
+
+MODEL, NAME = "org/Tiny_VL", "me/tiny-vl-endpoint"
+
+
+@pytest.fixture(scope="module")
+def confined(tmp_path_factory):
+    hub = Hub()
+    with serving(hub) as hub.url:
+        kept = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("HF_", "HUGGING")) and not name.lower().endswith("_proxy")
+        }
+        ours = {
+            **dict.fromkeys(("HF_ENDPOINT", "HF_INFERENCE_ENDPOINT"), hub.url),
+            # Xet's client is native code, whose connections the guard would not see.
+            **dict.fromkeys(
+                ("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS"), "1"
+            ),
+            "HF_TOKEN": TOKEN,
+            "HF_HOME": str(tmp_path_factory.mktemp("hf")),
+        }
+        with subprocess.Popen(
+            [sys.executable, "-m", "tests.cli.confined"],
+            cwd=Path(__file__).resolve().parents[2],
+            env=kept | ours,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        ) as process:
+
+            def run(*arguments, typed=None):
+                print(json.dumps([list(map(str, arguments)), typed]), file=process.stdin, flush=True)
+                status, printed, strays = json.loads(process.stdout.readline())
+                assert status is not None and TOKEN not in printed and not strays, printed
+                return status, printed
+
+            hub.run = run
+            yield hub
+
+
+@pytest.fixture
+def hub(confined, tiny, tmp_path):
+    confined.reset(tmp_path)
+    confined.add(MODEL, tiny("qwen2_vl"))
+    return confined
+
+
+def deploy(hub, *options, model=MODEL):
+    status, printed = hub.run("deploy", model, "--yes", *options)
+    assert status == 0, printed
+    return printed
+
+
+def test_a_copy_is_deployed_and_answers_the_curl_line(hub):
+    hub.copying = 3
+    status, printed = hub.run("deploy", MODEL, "--task", "vl-chat", typed="y\n")
+    assert status == 0, printed
+    assert printed.index("$0.80 an hour") < printed.index("Go ahead?")
+    assert hub.private == {NAME} and hub.copying == 0
+    assert json.loads(hub.repos[NAME]["mmhandlers.json"]) == {"task": "vl-chat"}
+    assert hub.run("doctor", hub.checkout(NAME))[0] == 0
+    endpoint = hub.endpoints[NAME]
+    assert (endpoint["type"], endpoint["model"]["task"]) == ("authenticated", "custom")
+    assert endpoint["model"]["revision"] == hub.head(NAME)
+    assert endpoint["compute"]["scaling"] == {"minReplica": 0, "maxReplica": 1, "scaleToZeroTimeout": 15}
+    assert (endpoint["compute"].get("geoRegion") or endpoint["provider"]["region"]) in ("us", "us-east-1")
+    _, url, _, first, _, second, _, body = shlex.split(printed.splitlines()[-1].replace("$HF_TOKEN", TOKEN))
+    reply = requests.post(url, body, headers=dict(header.split(": ") for header in (first, second)))
+    assert list(reply.json()) == ["output"]
+
+
+def test_a_second_run_updates_the_same_endpoint(hub):
+    deploy(hub, "--set", "max_pixels=5000", "--instance-type", "nvidia-t4", "--max-replica", "3")
+    hub.repos[NAME]["requirements.txt"] += b"einops\n"
+    hub.repos[NAME]["mmhandlers/gone.py"] = b""
+    hub.endpoints[NAME]["status"]["state"] = "paused"
+    hub.writes.clear()
+    assert "Update and resume" in deploy(hub, "--set", "pdf_dpi=100", "--min-replica", "1")
+    assert hub.writes == ["preupload", "commit", "update_endpoint", "resume", "infer"]
+    (endpoint,) = hub.endpoints.values()
+    assert (endpoint["model"]["revision"], endpoint["compute"]["instanceType"]) == (
+        hub.head(NAME),
+        "nvidia-t4",
+    )
+    assert endpoint["compute"]["scaling"] == {"minReplica": 1, "maxReplica": 3}
+    files = hub.repos[NAME]
+    assert json.loads(files["mmhandlers.json"]) == {"task": "vl-chat", "max_pixels": 5000, "pdf_dpi": 100}
+    assert files["requirements.txt"].endswith(b"einops\n") and "mmhandlers/gone.py" not in files
+
+
+@pytest.mark.parametrize(
+    ("options", "typed", "status", "said"),
+    [
+        (("--dry-run", "--yes"), None, 0, "Create the endpoint"),
+        ((), None, 1, "Add --yes"),
+        ((), "\n", 1, "Nothing was deployed"),
+        ((), "no\n", 1, "Nothing was deployed"),
+        (("--yes", "--task", "audio-chat"), None, 1, "needs Qwen2-Audio"),
+        (("--yes", "--set", "api_key=x"), None, 1, "is a secret"),
+        (("--yes", "--instance-type", "nvidia-z9"), None, 1, "does not offer nvidia-z9"),
+        (("--yes", "--min-replica", "2"), None, 1, "--max-replica"),
+        (("--yes", "--name", "My Model"), None, 1, "lower-case"),
+    ],
+)
+def test_nothing_is_created_without_consent_or_with_a_fault(hub, options, typed, status, said):
+    found, printed = hub.run("deploy", MODEL, *options, typed=typed)
+    assert (found, hub.writes) == (status, [])
+    assert said in printed
+
+
+def test_a_link_holds_no_weights(hub):
+    assert "ANYONE can call it" in deploy(hub, "--link", "--public", "--namespace", "team", "--name", "small")
+    assert json.loads(hub.repos["team/small"]["mmhandlers.json"])["model_id"] == MODEL
+    assert "model.safetensors" not in hub.repos["team/small"]
+    assert hub.endpoints["team/small"]["type"] == "public"
+    assert hub.run("doctor", hub.checkout("team/small"))[0] == 0
+    hub.private.add(MODEL)
+    assert "Leave out --link" in hub.run("deploy", MODEL, "--link", "--yes")[1]
+
+
+def test_a_packed_folder_is_uploaded_without_its_hidden_files(hub, tiny_copy):
+    folder = tiny_copy("glm_ocr")
+    assert "Run `mmhandlers pack`" in hub.run("deploy", folder, "--yes")[1]
+    command("pack", folder)
+    (folder / ".env").write_text("secret")
+    deploy(hub, model=folder)
+    assert ".env" not in hub.repos["me/glm-ocr-endpoint"]
+    assert hub.run("doctor", hub.checkout("me/glm-ocr-endpoint"))[0] == 0
+
+
+def test_other_repos_and_endpoints_are_left_alone(hub, tiny):
+    hub.add("org/other", tiny("glm_ocr"))
+    hub.add("me/mine", tiny("glm_ocr"))
+    deploy(hub)
+    hub.writes.clear()
+    assert "is public" in hub.run("deploy", MODEL, "--name", "mine", "--yes")[1]
+    hub.private.add("me/mine")
+    assert "not made by mmhandlers" in hub.run("deploy", MODEL, "--name", "mine", "--yes")[1]
+    assert f"is a copy of {MODEL}" in hub.run("deploy", "org/other", "--name", NAME[3:], "--yes")[1]
+    assert "Check the name" in hub.run("deploy", "org/typo", "--yes")[1]
+    hub.endpoints[NAME]["model"]["repository"] = "org/other"
+    assert "runs org/other" in hub.run("deploy", MODEL, "--yes")[1]
+    hub.repos[NAME]["handler.py"] += b"# mine\n"
+    assert "was edited" in hub.run("deploy", MODEL, "--yes")[1]
+    assert hub.writes == []
+
+
+def test_a_run_that_fails_says_why_and_can_be_repeated(hub):
+    hub.repos[NAME], hub.private = dict(hub.repos[MODEL]), {NAME}  # copied, and cut off before the upload
+    hub.can_pay = False
+    assert "HTTP 403: Payment method required" in hub.run("deploy", MODEL, "--yes")[1]
+    hub.can_pay, hub.outcome = True, "failed"
+    status, printed = hub.run("deploy", MODEL, "--yes")
+    assert status == 1 and "state is 'failed'" in printed and "hf endpoints pause" in printed
+    hub.outcome = "running"
+    assert "answered a test request" in deploy(hub)
