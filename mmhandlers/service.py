@@ -53,8 +53,7 @@ class Service:
 
         `on_text` is told an item, the index of one of its jobs, and that job's answer so far.
         """
-        streaming: tuple[Any, ...] = (on_text,) if on_text else ()
-        return Run(self.task, self.engine, budget, *streaming).answer(request.items)
+        return Run(self.task, self.engine, budget, on_text).answer(request.items)
 
     def _warm_up(self) -> None:
         """A model that cannot answer must fail now, not at a user's first request."""
