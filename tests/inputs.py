@@ -29,8 +29,9 @@ def uri(image):
     return f"data:image/png;base64,{b64(image)}"
 
 
-def document(pages, format="TIFF"):
-    return saved(pages[0], format, save_all=True, append_images=pages[1:])
+def document(pages, format="TIFF", **options):
+    first, *rest = (page.copy() for page in pages)  # saving leaves encoder settings on an image
+    return saved(first, format, save_all=True, append_images=rest, **options)
 
 
 def sound(seed=0, seconds=1.0, rate=16_000):

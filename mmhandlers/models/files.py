@@ -4,6 +4,7 @@ import hashlib
 import json
 import re
 from dataclasses import dataclass
+from functools import cache
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -35,15 +36,7 @@ class ModelFiles:
         """A file of the model, downloaded if need be; None when the model has no such file."""
         if self.folder:
             return self.folder / name if (self.folder / name).is_file() else None
-        try:
-            return Path(hf_hub_download(self.source, name))
-        except EntryNotFoundError:  # also when the Hub is out of reach and the file is not in the cache
-            return None
-        except Exception as error:
-            raise StartupError(
-                f"'{self.source}' is not a folder, nor a readable repo on the Hub ({type(error).__name__}). "
-                "Check the name, and set HF_TOKEN if the repo is private or gated."
-            ) from error
+        return _download(self.source, name)
 
     def text(self, name: str) -> str:
         path = self.path(name)
@@ -97,3 +90,16 @@ class ModelFiles:
         """Another model that this one names: a path inside its folder, any other path, or a Hub repo."""
         inside = self.folder and self.folder / name
         return ModelFiles(str(inside) if inside and inside.is_dir() else name)
+
+
+@cache  # start-up asks for the same few files again and again, and each question is a round trip
+def _download(repo: str, name: str) -> Path | None:
+    try:
+        return Path(hf_hub_download(repo, name))
+    except EntryNotFoundError:  # also when the Hub is out of reach and the file is not in the cache
+        return None
+    except Exception as error:
+        raise StartupError(
+            f"'{repo}' is not a folder, nor a readable repo on the Hub ({type(error).__name__}). "
+            "Check the name, and set HF_TOKEN if the repo is private or gated."
+        ) from error

@@ -32,7 +32,7 @@ def _from_json(value: Any) -> Any:
     """An object arrives as text from a query string, a CSV cell or the command line."""
     try:
         return from_json(value) if isinstance(value, str) else value
-    except ValueError:
+    except (TypeError, ValueError):  # the first is for a lone surrogate
         raise ValueError("should be a JSON object") from None
 
 

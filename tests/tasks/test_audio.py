@@ -106,3 +106,28 @@ def test_windows_cover_a_recording_and_end_in_its_pauses(seed):
     assert [index for start, end in ranges for index in range(start, end)] == list(range(len(samples)))
     assert all(end - start <= 30 * rate for start, end in ranges)
     assert all(samples[end] == 0 for _, end in ranges[:-1])
+
+
+def test_start_and_end_pick_a_stretch(handler):
+    recording = sound(1, 5)
+    stretch = {"audio": wav(recording), "start": 1, "end": "3.5"}
+    assert_same_inputs(
+        inputs_for(handler(QWEN), stretch),
+        inputs_for(handler(QWEN), {"audio": wav(recording[16_000:56_000])}),
+    )
+    (segment,) = handler(QWEN)(stretch | {"segments": True})["segments"]
+    assert (segment["start"], segment["end"]) == (1, 3.5)
+    with pytest.raises(InputError, match=r"lasts 5\.00 s"):
+        handler(QWEN)({"audio": wav(recording), "start": 5})
+
+
+def test_segments_answer_each_window_as_if_it_were_sent_alone(handler):
+    body = {"audio": wav(sound(1, 45)), "temperature": 0}
+    reply = handler(QWEN)(body | {"segments": True})
+    assert len(reply["segments"]) == 2
+    assert "warnings" not in reply
+    for segment in reply["segments"]:
+        assert (
+            handler(QWEN)(body | {"start": segment["start"], "end": segment["end"]})["generated_text"]
+            == segment["text"]
+        )

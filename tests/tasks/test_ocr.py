@@ -1,5 +1,12 @@
-import pytest
+import io
 
+import jsonschema
+import pytest
+from PIL import Image
+
+from mmhandlers.engine.row import Row
+from mmhandlers.media.budget import Budget
+from mmhandlers.models.reading import doctags_to_markdown
 from tests import recipes
 from tests.inputs import b64, document, picture, saved, user
 from tests.spy import assert_same_inputs, inputs_for, prompts_for, text_for
@@ -58,3 +65,71 @@ def test_a_document_is_one_object_with_its_pages(handler):
     assert [
         page["page"] for page in handler(GLM)({"inputs": document(PAGES, "PDF"), "pages": "1,3"})[0]["pages"]
     ] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    ("mode", "prompt"), [("table", "Table Recognition:"), ("formula", "Formula Recognition:")]
+)
+def test_a_mode_is_the_models_own_prompt(handler, mode, prompt):
+    assert f"{prompt}<|assistant|>" in text_for(handler(GLM), {"image": PAGES[0], "mode": mode})
+    assert "Send only one" in handler(GLM)({"image": PAGES[0], "mode": mode, "prompt": "a"})[0]["error"]
+
+
+def test_a_schema_extracts_one_object_from_all_pages(handler):
+    line = {
+        "type": "object",
+        "properties": {"paid": {"type": "boolean"}},
+        "required": ["paid"],
+        "additionalProperties": False,
+    }
+    lines = {"type": "array", "items": {"$ref": "#/$defs/line"}, "minItems": 1, "maxItems": 2}
+    schema = line | {"properties": {"lines": lines}, "required": ["lines"], "$defs": {"line": line}}
+    body = {"image": document(PAGES), "schema": schema}
+    prompt = text_for(handler(GLM), body)
+    assert prompt.count("<|begin_of_image|>") == 3
+    assert '请按下列JSON格式输出图中信息:{"lines":[{"paid":""}]}' in "".join(prompt.split())
+    (reply,) = handler(GLM)(body)
+    jsonschema.validate(reply["data"], schema)
+    assert handler(GLM)(body | {"max_new_tokens": 2})[0].keys() == {"generated_text", "warnings"}
+
+
+def test_a_page_that_fails_is_marked_and_the_others_are_kept(handler):
+    file = bytearray(document(PAGES, compression="tiff_deflate"))
+    with Image.open(io.BytesIO(file)) as image:
+        image.seek(1)
+        start = image.tag_v2[273][0]  # StripOffsets
+    file[start : start + 50] = bytes(50)
+    (reply,), (whole,) = handler(GLM)({"inputs": bytes(file)}), handler(GLM)({"inputs": document(PAGES)})
+    assert reply["pages"][::2] == whole["pages"][::2]
+    assert reply["pages"][1]["finish_reason"] == "error"
+    assert "damaged" in reply["pages"][1]["error"]
+    assert reply["warnings"] == ["Page 2 could not be read."]
+
+
+def test_at_the_deadline_the_pages_done_come_with_the_range_that_remains(handler, monkeypatch):
+    service = handler(GLM, batch_size=1)._service
+    budget, finish = Budget(service.settings), Row._finish
+
+    def run_out_of_time_after_one_page(row, *arguments):
+        finish(row, *arguments)
+        budget.deadline = 0
+
+    monkeypatch.setattr(Row, "_finish", run_out_of_time_after_one_page)
+    (reply,) = service.answer(service.read({"inputs": document(PAGES * 3), "pages": "1-4,7"}), budget)
+    assert [page["page"] for page in reply["pages"]] == [1]
+    assert reply["remaining_pages"] == "2-4,7"
+    assert "2-4,7" in reply["warnings"][0]
+
+
+def test_doctags_become_markdown():
+    at = "<loc_1><loc_2><loc_30><loc_40>"
+    table = f"<otsl>{at}<ched>Item<ched>Price<nl><fcel>Tool A<fcel>$1.00<nl></otsl>"
+    heading = f"<section_header_level_1>{at}Bill</section_header_level_1>"
+    page = f"<doctag>{heading}{table}<page_footer>{at}Page 7</page_footer></doctag>"
+    assert doctags_to_markdown(page) == (
+        "## Bill\n\n| Item | Price |\n| - | - |\n| Tool A | $1.00 |\n\nPage 7",
+        True,
+    )
+    assert doctags_to_markdown(f"<doctag><text>{at}Cut sho") == ("Cut sho", True)
+    assert doctags_to_markdown(f"{at}No tags") == ("No tags", True)
+    assert doctags_to_markdown(f"<text>{at}Kept</text> stray")[1] is False

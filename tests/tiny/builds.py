@@ -234,3 +234,12 @@ def projector(out: Path) -> None:
     (out / "latest").mkdir()
     torch.save(layers.state_dict(), out / "latest" / "projector.pt")
     (out / "latest" / "projector_spec.json").write_text(json.dumps(spec))
+
+
+def qwen3_vl_reranker(out: Path) -> None:
+    tokenizer = make_tokenizer(QWEN_VISION_TOKENS, "<|im_end|>", padding_side="left")
+    model, processor = qwen3_parts(tokenizer, None, pixel_limits(4096, 1310720))
+    randomise(model)
+    model.save_pretrained(out)
+    processor.save_pretrained(out)
+    (out / "README.md").write_text("---\npipeline_tag: text-ranking\n---\n")

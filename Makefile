@@ -1,0 +1,40 @@
+PYTHON ?= python3
+BIN := .venv/bin
+HOST_BIN := .venv-host/bin
+
+.PHONY: demo test test-host lint format benchmark
+
+demo: .venv/installed
+	$(BIN)/python examples/draw_shapes.py .venv/demo.png
+	$(BIN)/mmhandlers run --task vl-chat --model HuggingFaceTB/SmolVLM-256M-Instruct \
+		--image .venv/demo.png --text "What shape is this, and what colour?" -o max_pixels=262144
+
+test: .venv/installed
+	$(BIN)/pytest -q $(ARGS)
+
+# The offline tests again, on the versions that Inference Endpoints ends up with.
+test-host: .venv-host/installed
+	HF_HUB_OFFLINE=1 $(HOST_BIN)/pytest -q -m "not download" $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+format: .venv/installed
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+benchmark: .venv/installed
+	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --no-compile --editable ".[all]"
+	touch $@
+
+.venv-host/installed: requirements.txt tests/host-versions.txt
+	$(PYTHON) -m venv .venv-host
+	$(HOST_BIN)/pip install --quiet --no-compile --constraint tests/host-versions.txt -r requirements.txt \
+		torch torchvision accelerate soundfile sentencepiece protobuf hypothesis pytest
+	touch $@

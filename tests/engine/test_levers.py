@@ -1,0 +1,171 @@
+"""Every lever gives the plain path's output, whatever came before and whatever shares the batch."""
+
+import random
+from unittest import mock
+
+import pytest
+import torch
+import transformers as tf
+
+from mmhandlers import EndpointHandler
+from mmhandlers.engine import attention
+from mmhandlers.engine.graphs import StaticSlots
+from mmhandlers.engine.narrow import NarrowLinear
+from mmhandlers.engine.packed import PackedRunner
+from mmhandlers.engine.plain import PlainRunner
+from mmhandlers.models.decoder import Decoder
+from tests.inputs import b64, content_of, edit_json, image_part, one_request, picture, sound, uri, user, wav
+
+BUILDS = [
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "glm_ocr",
+    "idefics3",
+    "qwen2_audio",
+    "projector",
+    "qwen3_vl_embedding",
+]
+PLAIN = {"fast_path": False, "narrow_weights": False, "cache_mb": 0, "batch_size": 1}
+LEVERS = {
+    "all": {},
+    "padded batches": {"fast_path": False},
+    "no cache": {"cache_mb": 0},
+    "small cache": {"cache_mb": 1},
+    "rows take turns": {"batch_size": 2, "batch_tokens": 200},
+    "little memory": {"batch_mb": 1},
+    "static shapes": {"batch_size": 5},
+}
+
+
+def medium(build, rng):
+    seed = rng.randrange(3)
+    if build == "qwen2_audio":
+        return {"type": "audio", "audio": b64(wav(sound(seed, 0.5 + seed)))}
+    if build.startswith("qwen") and rng.random() < 0.25:  # more steps in time than in height or width
+        return {
+            "type": "video",
+            "video": [uri(picture(seed))] * 24,
+            "max_pixels": 4096,
+            "fps": rng.choice([1, 4]),
+        }
+    return image_part(picture(seed, (100 + 60 * seed, 120)), max_pixels=rng.choice([None, 9000]))
+
+
+def traffic(build, plain):
+    """Batches of new and continued conversations over a few media, each with the plain path's results."""
+    rng, conversations = random.Random(build), [[]]
+    for _ in range(6):
+        items = []
+        for _ in range(rng.choice([1, 2, 6])):
+            earlier = rng.choice([[], rng.choice(conversations)])
+            media = [
+                medium(build, rng)
+                for _ in range(rng.choice([1, 1, 2] if build == "projector" else [0, 1, 2]))
+            ]
+            turn = user(*media, rng.choice(["What is it?", "What is there?", "Why? " * 12]))
+            sampling = rng.choice(
+                [
+                    {"temperature": 0},
+                    {"temperature": 1, "seed": 7},
+                    {"temperature": 0, "repetition_penalty": 2},
+                ]
+            )
+            items.append({"messages": [*earlier, turn], "max_new_tokens": rng.choice([1, 5, 20]), **sampling})
+        results = [content_of(reply) for reply in plain({"inputs": items})]
+        answered = [(item, text) for item, text in zip(items, results, strict=True) if isinstance(text, str)]
+        conversations += [
+            [*item["messages"], {"role": "assistant", "content": text}] for item, text in answered
+        ]
+        yield items, results
+
+
+@pytest.fixture(scope="module", params=BUILDS)
+def recorded(request, tiny):
+    settings = {"task": "vl-chat"} if request.param == "glm_ocr" else {}
+    plain = EndpointHandler(tiny(request.param), **PLAIN, **settings)
+    return tiny(request.param), settings, list(traffic(request.param, plain))
+
+
+@pytest.mark.parametrize("lever", LEVERS)
+def test_a_lever_changes_no_output(recorded, lever):
+    folder, settings, batches = recorded
+    handler = EndpointHandler(folder, **settings, **LEVERS[lever])
+    runner = handler._service.engine.runner
+    assert type(runner) is (PlainRunner if lever == "padded batches" else PackedRunner)
+    if lever == "static shapes":
+        runner.slots = StaticSlots(runner.decoder, kept_bytes=10**7)
+    for items, expected in batches:
+        results = [content_of(reply) for reply in handler({"inputs": items})]
+        assert results == [pytest.approx(result, abs=2e-5) for result in expected]
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_narrow_weights_change_no_output(tiny_copy, build):
+    folder = tiny_copy(build)
+    weights = folder / "backbone" if build == "projector" else folder
+    network = getattr(tf, tf.AutoConfig.from_pretrained(weights).architectures[0]).from_pretrained(weights)
+    network.bfloat16().save_pretrained(folder / "rounded")
+    (folder / "rounded" / "model.safetensors").replace(weights / "model.safetensors")
+    narrow, wide = EndpointHandler(folder), EndpointHandler(folder, **PLAIN)
+    assert not any(type(layer) is torch.nn.Linear for layer in narrow._service.engine.model.network.modules())
+    body = {"inputs": [one_request(build, seed) for seed in range(4)]}
+    assert list(map(content_of, narrow(body))) == [
+        pytest.approx(content_of(reply), abs=2e-5) for reply in wide(body)
+    ]
+
+
+def test_float32_weights_are_not_narrowed(handler):
+    assert not any(
+        isinstance(layer, NarrowLinear)
+        for layer in handler("qwen2_vl")._service.engine.model.network.modules()
+    )
+
+
+def work_for(handler, body):
+    """How many media were encoded, and how many tokens each pass of the decoder took."""
+    with (
+        mock.patch.object(Decoder, "features", autospec=True, side_effect=Decoder.features) as features,
+        mock.patch.object(Decoder, "run", autospec=True, side_effect=Decoder.run) as run,
+    ):
+        handler(body)
+    return features.call_count, [call.args[1][0, ..., 0].numel() for call in run.call_args_list]
+
+
+def test_nothing_is_computed_twice(tiny):
+    chat = EndpointHandler(tiny("qwen2_vl"))
+    ask = {"image": b64(picture(9, (560, 560))), "max_new_tokens": 1}
+    encoded, (first, others) = work_for(chat, [ask | {"prompt": f"{number}?"} for number in range(5)])
+    assert (encoded, first > 400, others < 40) == (1, True, True)
+    encoded, (follow_up,) = work_for(chat, ask | {"prompt": "And?"})
+    assert (encoded, follow_up < 15) == (0, True)
+    encoded, (other_opening,) = work_for(chat, ask | {"system": "Be brief."})
+    assert (encoded, other_opening > 400) == (0, True)
+
+
+def test_the_off_switch_keeps_nothing(handler):
+    chat, body = handler("qwen2_vl", cache_mb=0), one_request("qwen2_vl")
+    assert work_for(chat, body) == work_for(chat, body)
+    assert chat._service.engine.model.visuals.cache.nbytes == 0
+
+
+def test_finished_rows_leave_and_waiting_ones_join(handler):
+    items = [{"prompt": "a", "max_new_tokens": limit} for limit in (6, 2, 3)]
+    _, passes = work_for(handler("qwen2_vl", cache_mb=0, batch_size=2), items)
+    assert [tokens if tokens <= 2 else "prompt" for tokens in passes] == ["prompt", 2, "prompt", 2, 2, 1, 1]
+
+
+def test_a_fast_path_that_disagrees_steps_aside(tiny, handler, monkeypatch, caplog):
+    attend = attention.Decode.attend
+    monkeypatch.setattr(attention.Decode, "attend", lambda *arguments: attend(*arguments).flip(2))
+    chat = EndpointHandler(tiny("qwen2_vl"))
+    assert "failed its start-up check" in caplog.text
+    monkeypatch.undo()
+    assert chat(one_request("qwen2_vl")) == handler("qwen2_vl")(one_request("qwen2_vl"))
+
+
+def test_a_model_that_does_not_fit_takes_the_plain_path(tiny_copy, handler):
+    folder = tiny_copy("qwen2_vl")
+    edit_json(folder / "generation_config.json", lambda config: config.update(no_repeat_ngram_size=3))
+    for each in (EndpointHandler(folder), handler("llava")):
+        assert type(each._service.engine.runner) is PlainRunner
