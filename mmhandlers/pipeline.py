@@ -103,7 +103,7 @@ class Run:
         try:
             return step(*arguments)
         except Exception as error:
-            return own_error(error)
+            return settled(error)
 
     def _check_time(self) -> None:
         try:
@@ -196,6 +196,19 @@ class Run:
             }
             reply |= {name: value for name, value in details.items() if name not in reply}
         return reply | ({"warnings": list(dict.fromkeys(warnings))} if warnings else {})
+
+
+def settled(failure: Exception) -> MMHandlersError:
+    """Our own error for a failure, with no traceback.
+
+    A traceback and the frames that hold its error form a cycle, which would keep the request's media
+    in memory until the garbage collector next runs.
+    """
+    error = own_error(failure)
+    link: BaseException | None = failure
+    while link is not None:
+        link.__traceback__, link = None, link.__context__
+    return error
 
 
 def _outcome(pending: Future[Result] | MMHandlersError) -> Result | BaseException:

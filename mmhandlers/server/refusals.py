@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from mmhandlers.errors import InputError, MMHandlersError
-from mmhandlers.failures import own_error
+from mmhandlers.pipeline import settled
 
 GONE = 499  # nginx's number for a client that left; it reaches only the log and the metrics
 CODES = {
@@ -49,6 +49,6 @@ def openai_error(error: MMHandlersError) -> dict[str, Any]:
 
 
 def error_response(request: Request, failure: Exception) -> JSONResponse:
-    error = own_error(failure)
+    error = settled(failure)
     body = openai_error(error) if request.scope["path"].startswith("/v1/") else {"error": str(error)}
     return JSONResponse(body, status_of(error), error.headers if isinstance(error, Refusal) else None)

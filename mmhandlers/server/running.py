@@ -1,5 +1,6 @@
 """The server's life: listen, load the model, answer until told to stop."""
 
+import gc
 import logging
 import signal
 import socket
@@ -37,11 +38,19 @@ def serve(model: str, task: str | None, host: str, port: int, like_host: bool) -
         server.config.timeout_graceful_shutdown = int(service.settings.request_timeout) + 1
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
+        _spare_the_collector()
         gate.open(service)
         thread.join()
     finally:
         server.should_exit = True
         thread.join()
+
+
+def _spare_the_collector() -> None:
+    """A full collection would walk every object of torch and transformers, while no request moves."""
+    gc.collect()
+    gc.freeze()
+    gc.collect()  # it counts what is left; the old count would put off the next collection for long
 
 
 def http_server(app: ASGIApp) -> uvicorn.Server:

@@ -9,8 +9,8 @@ from typing import Any
 from starlette.responses import StreamingResponse
 
 from mmhandlers.errors import InferenceError
-from mmhandlers.failures import own_error
 from mmhandlers.payload.request import Item
+from mmhandlers.pipeline import settled
 from mmhandlers.server.gate import Call
 from mmhandlers.server.monitoring import report_status
 from mmhandlers.server.refusals import openai_error, status_of
@@ -93,7 +93,7 @@ def event_response(call: Call, events: AsyncIterator[Event], closing: str = "") 
             async for event in events:
                 yield ": ping\n\n" if event is None else f"data: {json.dumps(event)}\n\n"
         except Exception as failure:
-            error = own_error(failure)
+            error = settled(failure)
             report_status(call.request.scope, status_of(error))
             yield f"data: {json.dumps(openai_error(error))}\n\n"
         else:

@@ -14,7 +14,6 @@ from mmhandlers.errors import StartupError
 from tests.inputs import user
 from tests.server.live import PATIENCE, eventually
 
-ENTRY = "import mmhandlers.cli.main as m; m.COMMANDS = ('serve',); raise SystemExit(m.main())"
 # A task that waits for a file before it loads, and for another before it answers.
 WAITING_TASK = """
 import time
@@ -52,18 +51,8 @@ def test_it_is_503_until_ready_and_sigterm_finishes_what_is_running(tiny_copy, h
     folder = tiny_copy("qwen2_vl")
     (folder / "waiting.py").write_text(WAITING_TASK)
     log, body = folder / "log", {"messages": [user("Hi")]}
-    command = [
-        sys.executable,
-        "-c",
-        ENTRY,
-        "serve",
-        "--model",
-        folder,
-        "--task",
-        "waiting:Waiting",
-        "--port",
-        "0",
-    ]
+    flags = ["--model", folder, "--task", "waiting:Waiting", "--port", "0"]
+    command = [sys.executable, "-m", "mmhandlers", "serve", *flags]
     with (
         log.open("w") as file,
         ThreadPoolExecutor() as pool,

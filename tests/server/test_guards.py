@@ -1,6 +1,8 @@
+import gc
 import json
 import logging
 import socket
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -135,3 +137,35 @@ def test_the_log_and_the_metrics_hold_nothing_that_a_client_wrote(live, caplog):
     assert server.counted("/predict", 200) == before + 1
     tokens = server.gate.metrics.registry.get_sample_value("mmhandlers_tokens_total", {"kind": "prompt"})
     assert tokens >= usage["prompt_tokens"]
+
+
+BAD_IMAGE = {"messages": [user({"type": "image", "image": "AAAA"})]}
+
+
+@pytest.mark.parametrize("like_host", [False, True])
+@pytest.mark.parametrize(
+    "body", [HELLO, BAD_IMAGE, {"inputs": [BAD_IMAGE, HELLO]}, {"messages": 7}, HELLO | {"top_p": 9}]
+)
+def test_a_request_is_freed_without_the_garbage_collector(live, monkeypatch, like_host, body):
+    """A body may hold hundreds of megabytes, and the collector counts objects, not bytes."""
+    server, seen = live("qwen2_vl", like_host), []
+    read = server.service.read
+
+    class Watched(dict):
+        pass
+
+    def watching(body):
+        request = read(body := Watched(body))
+        seen.extend(map(weakref.ref, (body, request)))
+        return request
+
+    monkeypatch.setattr(server.service, "read", watching)
+    monkeypatch.setattr(logging.getLogger("mmhandlers"), "propagate", False)  # pytest keeps the records
+    gc.disable()
+    try:
+        server.post(json={"inputs": ""} | body)
+        for stream in (False, True):
+            server.post(CHAT, json=body | {"stream": stream})
+        eventually(lambda: seen and not any(each() for each in seen))
+    finally:
+        gc.enable()
