@@ -6,9 +6,11 @@ import pytest
 from mmhandlers.errors import InferenceError
 from mmhandlers.models.jobs import Generation
 from mmhandlers.models.reading import DOCTAGS
+from mmhandlers.service import Service
 from mmhandlers.tasks.chat import ChatTask
+from tests.backend.stand_in import says, stand_in
 from tests.inputs import document, picture, user
-from tests.server.live import eventually, file_part, image_url, input_audio, pieces
+from tests.server.live import Live, eventually, file_part, image_url, input_audio, pieces
 
 SCAN = file_part(document([picture(seed) for seed in range(3)]))
 
@@ -158,3 +160,16 @@ def test_a_silent_stream_is_kept_alive(live, monkeypatch):
     assert next(filter(None, script.lines)) == b": ping"
     script.end(0, "one")
     assert script.piece() == "one"
+
+
+def test_a_document_streams_through_a_backend(tiny):
+    with stand_in() as backend:
+        backend.script = says("grö", "ßer", " 世界")
+        server = Live(Service(str(tiny("glm_ocr")), backend_url=backend.url))
+        try:
+            assert both_ways(server, SCAN) == "\n\n".join(["größer 世界"] * 3)
+            backend.script = says("half", reason=None)
+            assert server.chat(image_url()).status_code == 500
+        finally:
+            server.server.should_exit = True
+            server.thread.join()
