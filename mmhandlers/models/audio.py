@@ -12,7 +12,7 @@ from mmhandlers.errors import InputError, LimitError, StartupError
 from mmhandlers.media.loading import Intake
 from mmhandlers.media.parts import Audio, Message, Messages, Part, Text, parts_of, replace_parts
 from mmhandlers.media.pauses import cut_at_pauses
-from mmhandlers.models.base import Inputs, Model, Prompt
+from mmhandlers.models.base import ANSWER_SHARE, Inputs, Model, Prompt
 from mmhandlers.models.chat import ChatWriter
 from mmhandlers.models.jobs import Generate, Job, Sampling
 from mmhandlers.models.loading import Checkpoint
@@ -37,10 +37,6 @@ class AudioModel(Model):
         ranges = cut_at_pauses(audio.samples, audio.rate, self.window_seconds)
         return [audio.between(start, end) for start, end in ranges]
 
-    def fits(self, messages: Messages, max_new_tokens: int) -> bool:
-        """Whether one prompt can hold the whole conversation and its answer."""
-        return False
-
     def warm_up_jobs(self) -> list[Job]:
         rate = self.intake.sample_rate
         silence = Audio(np.zeros(rate, np.float32), rate, "audio")
@@ -52,20 +48,24 @@ class QwenAudio(AudioModel):
         super().__init__(checkpoint, transformers.Qwen2AudioForConditionalGeneration)
         self.chat = ChatWriter(self.processor, self.source)
 
-    def fits(self, messages: Messages, max_new_tokens: int) -> bool:
-        words = sum(
-            len(self.tokenizer(part.text, verbose=False)["input_ids"]) for part in parts_of(messages, Text)
-        )
-        clips = [clip for audio in parts_of(messages, Audio) for clip in self.windows(audio)]
-        framing = QWEN_TOKENS_PER_CLIP * (len(clips) + len(messages) + 2)
-        return _audio_tokens(clips) + words + framing + min(max_new_tokens, self.context // 4) <= self.context
+    def fits(self, job: Generate) -> bool:
+        """Whether one prompt can hold the whole conversation and its answer."""
+        clips = [clip for audio in parts_of(job.messages, Audio) for clip in self.windows(audio)]
+        framing = QWEN_TOKENS_PER_CLIP * (len(clips) + len(job.messages) + 2)
+        answer = min(job.sampling.max_new_tokens, self.context // ANSWER_SHARE)
+        return _audio_tokens(clips) + self._text_tokens(job) + framing + answer <= self.context
+
+    def _text_tokens(self, job: Job) -> int:
+        return self.measure_text("".join(part.text for part in parts_of(job.messages, Text)), job)
 
     def encode(self, job: Job) -> Prompt:
         messages = replace_parts(job.messages, self._split)
         clips = parts_of(messages, Audio)
-        if _audio_tokens(clips) > self.context:  # known before the spectra are computed
+        if (
+            _audio_tokens(clips) + self._text_tokens(job) > self.context
+        ):  # known before the spectra are computed
             raise LimitError(
-                f"The audio is longer than the {self.context // QWEN_TOKENS_PER_SECOND} s that this model's "
+                f"The audio and text are more than the {self.context // QWEN_TOKENS_PER_SECOND} s that the "
                 "context holds. Send fewer recordings in one conversation."
             )
         shortest = math.ceil(QWEN_SHORTEST_SECONDS * self.intake.sample_rate)

@@ -12,10 +12,12 @@ from mmhandlers.errors import LimitError
 from mmhandlers.media.loading import Intake
 from mmhandlers.models.decoder import Decoder
 from mmhandlers.models.grammar import Grammar, GrammarCompiler
-from mmhandlers.models.jobs import Generate, Job, Sampling
+from mmhandlers.models.jobs import Embed, Generate, Job, Sampling
 from mmhandlers.models.layout import Layout
 
 Inputs = dict[str, Any]  # a processor's output; every tensor's first axis can be concatenated
+ANSWER_SHARE = 4  # media leave room for the answer, up to a quarter of the context
+TEXT_SLICE = 50_000  # characters
 TRANSFORMERS_TOP_K = 50  # what generate() uses when a config samples and names no top_k
 
 
@@ -105,6 +107,18 @@ class Model(ABC):
             else value
             for name, value in inputs.items()
         }
+
+    def measure_text(self, text: str, job: Job) -> int:
+        """About how many tokens it takes. Counted in slices, so that far too much is refused cheaply."""
+        taken = 0
+        for start in range(0, len(text), TEXT_SLICE):
+            taken += len(self.tokenizer(text[start : start + TEXT_SLICE], verbose=False)["input_ids"])
+            if taken > self.context:
+                advice = "Send less text" + (", or set 'truncate': true." if isinstance(job, Embed) else ".")
+                raise LimitError(
+                    f"The text is too long: this model's context holds {self.context} tokens. {advice}"
+                )
+        return taken
 
     def complete(self, prompt: Prompt, job: Job) -> Prompt:
         """Check that the prompt fits the context, and settle how its answer is sampled."""

@@ -8,7 +8,7 @@ from mmhandlers.errors import InputError, LimitError
 from mmhandlers.media.loading import Intake
 from mmhandlers.media.parts import Message, Picture, Text, Video, parts_of
 from mmhandlers.models import frames
-from mmhandlers.models.base import Inputs, Model, Prompt
+from mmhandlers.models.base import TEXT_SLICE, Inputs, Model, Prompt
 from mmhandlers.models.jobs import Embed, Job
 from mmhandlers.models.loading import Checkpoint
 from mmhandlers.models.sizing import Sizer
@@ -63,15 +63,15 @@ class DualEncoder(Model):
         return Prompt(inputs, given=given, warnings=warnings)
 
     def _tokenize(self, text: str, job: Job) -> tuple[Inputs, tuple[str, ...]]:
-        ids = self.tokenizer(text, split_special_tokens=True, verbose=False)["input_ids"]
+        ids = self.tokenizer(text[:TEXT_SLICE], split_special_tokens=True, verbose=False)["input_ids"]
         warnings: tuple[str, ...] = ()
-        if len(ids) > self.context:
+        if len(ids) > self.context or len(text) > TEXT_SLICE:
             if not (isinstance(job, Embed) and job.truncate):
                 raise LimitError(
-                    f"The text takes {len(ids)} tokens, and this model reads {self.context}. "
+                    f"The text is too long: this model reads {self.context} tokens. "
                     "Send less text, or set 'truncate': true."
                 )
-            ids = [*ids[: self.context - 1], ids[-1]]
+            ids = [*ids[:-1][: self.context - 1], ids[-1]]
             warnings = (f"The text was cut to the {self.context} tokens that this model reads.",)
         if self.pads_to_context:
             return {"input_ids": torch.tensor([ids + [self.pad_id] * (self.context - len(ids))])}, warnings

@@ -53,7 +53,10 @@ class LastTokenEmbedder(VisionLanguageModel):
         def with_text(conversation: Messages) -> Messages:
             return replace_parts(conversation, lambda part: (Text(text),) if part is longest else (part,))
 
-        while text and (taken := self.count_tokens(self.chat.write(with_text(words)))) > limit:
+        def count() -> int:
+            return len(self.tokenizer(self.chat.write(with_text(words)), verbose=False)["input_ids"])
+
+        while text and (taken := count()) > limit:
             text = text[: len(text) * limit // taken]
         return with_text(messages)
 

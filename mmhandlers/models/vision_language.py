@@ -6,7 +6,7 @@ from typing import Any
 import transformers
 from PIL import Image
 
-from mmhandlers.errors import LimitError, StartupError
+from mmhandlers.errors import StartupError
 from mmhandlers.media.loading import Intake
 from mmhandlers.media.parts import (
     Message,
@@ -20,14 +20,12 @@ from mmhandlers.media.parts import (
     replace_parts,
 )
 from mmhandlers.models import frames, reading
-from mmhandlers.models.base import Inputs, Model, Prompt
+from mmhandlers.models.base import ANSWER_SHARE, Inputs, Model, Prompt
 from mmhandlers.models.chat import ChatWriter
-from mmhandlers.models.jobs import Embed, Generate, Job, Sampling
+from mmhandlers.models.jobs import Generate, Job, Sampling
 from mmhandlers.models.loading import Checkpoint
 from mmhandlers.models.sizing import GridSizer, QwenSizer, choose_sizer
 from mmhandlers.models.visuals import VisualFitter, Visuals
-
-ANSWER_SHARE = 4  # media leave room for the answer, up to a quarter of the context
 
 
 class VisionLanguageModel(Model):
@@ -106,21 +104,9 @@ class VisionLanguageModel(Model):
         return replace_parts(messages, sample), clips, described, tuple(warnings)
 
     def _room_for_media(self, text: str, job: Job) -> int:
-        taken = self.count_tokens(text)
-        if taken > self.context:
-            advice = "Send less text" + (", or set 'truncate': true." if isinstance(job, Embed) else ".")
-            raise LimitError(
-                f"The text takes {taken} tokens, and this model's context holds {self.context}. {advice}"
-            )
-        room = self.context - taken
-        return (
-            room - min(job.sampling.max_new_tokens, room // ANSWER_SHARE)
-            if isinstance(job, Generate)
-            else room
-        )
-
-    def count_tokens(self, text: str) -> int:
-        return len(self.tokenizer(text, verbose=False)["input_ids"])
+        room = self.context - self.measure_text(text, job)
+        answer = job.sampling.max_new_tokens if isinstance(job, Generate) else 0
+        return room - min(answer, room // ANSWER_SHARE)
 
     def _process(self, text: str, visuals: Visuals) -> Inputs:
         media: dict[str, Any] = {}

@@ -8,11 +8,19 @@ from mmhandlers.payload.options import Options
 from mmhandlers.settings import Settings
 
 CONTAINERS = (dict, list)
+OBJECTS_PER_ITEM = 16  # on average: turns, parts, and what a part nests
 
 
 def check_body(body: Any, settings: Settings) -> None:
     level = [body] if isinstance(body, CONTAINERS) else []
+    containers = 0
     for _ in range(settings.max_json_depth):
+        containers += len(level)
+        if containers > OBJECTS_PER_ITEM * max(settings.max_items, settings.max_files):
+            raise LimitError(
+                "The body holds too many objects and lists. Send fewer items, turns and parts, "
+                "or raise MMHANDLERS_MAX_ITEMS."
+            )
         children = (parent.values() if isinstance(parent, dict) else parent for parent in level)
         level = [child for group in children for child in group if isinstance(child, CONTAINERS)]
     if level:

@@ -66,7 +66,7 @@ class AudioTask(Task):
         if options.segments and len(recordings) != 1:
             raise InputError("Invalid segments: it needs a request with exactly one recording.")
         if not options.segments:
-            if len(recordings) != 1 or self.model.fits(job.messages, job.sampling.max_new_tokens):
+            if len(recordings) != 1 or self.model.fits(job):
                 return [job]
             if job.sampling.schema and recordings[0].seconds > self.model.window_seconds:
                 raise InputError(

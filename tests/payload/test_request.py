@@ -149,6 +149,11 @@ def test_text_is_limited_over_the_whole_request():
     assert [type(each) for each in items] == [Item, LimitError, Item]
 
 
+def test_a_huge_conversation_is_refused_before_it_is_read():
+    with pytest.raises(LimitError, match="too many objects"):
+        item({"messages": [{"role": "unread"}] * 100_000})
+
+
 def test_a_body_that_holds_itself_is_refused():
     body = {}
     body["inputs"] = body

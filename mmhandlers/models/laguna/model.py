@@ -102,10 +102,10 @@ class LagunaVision(Model):
         affordable = cap // self.encoder.tile_pixels - 1 if cap else self.spec.max_tiles
         inputs = self._tile(image, max(1, min(self.spec.max_tiles, affordable)))
         tiles = len(inputs["tile_positions"])
+        text = self._write(job)
+        self.measure_text(text, job)
         # Special tokens are added even where that doubles the template's own: training did the same.
-        ids = [self.pad_id] * self.visual_tokens(tiles) + self.tokenizer(self._write(job), verbose=False)[
-            "input_ids"
-        ]
+        ids = [self.pad_id] * self.visual_tokens(tiles) + self.tokenizer(text, verbose=False)["input_ids"]
         inputs |= {
             "input_ids": torch.tensor([ids]),
             "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
