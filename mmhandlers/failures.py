@@ -23,3 +23,16 @@ def own_error(error: Exception) -> MMHandlersError:
     return InferenceError(
         f"The model failed on this input ({type(error).__name__}). The server's log has the cause."
     )
+
+
+def settled(failure: Exception) -> MMHandlersError:
+    """Our own error for a failure, with no traceback.
+
+    A traceback and the frames that hold its error form a cycle, which would keep the request's media
+    in memory until the garbage collector next runs.
+    """
+    error = own_error(failure)
+    link: BaseException | None = failure
+    while link is not None:
+        link.__traceback__, link = None, link.__context__
+    return error

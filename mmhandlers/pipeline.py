@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from mmhandlers.ahead import map_ahead
 from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import DeadlineError, InputError, LimitError, MMHandlersError
-from mmhandlers.failures import own_error
+from mmhandlers.failures import settled
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.loading import SIDE_BY_SIDE, Loader
 from mmhandlers.models.base import Prompt
@@ -196,19 +196,6 @@ class Run:
             }
             reply |= {name: value for name, value in details.items() if name not in reply}
         return reply | ({"warnings": list(dict.fromkeys(warnings))} if warnings else {})
-
-
-def settled(failure: Exception) -> MMHandlersError:
-    """Our own error for a failure, with no traceback.
-
-    A traceback and the frames that hold its error form a cycle, which would keep the request's media
-    in memory until the garbage collector next runs.
-    """
-    error = own_error(failure)
-    link: BaseException | None = failure
-    while link is not None:
-        link.__traceback__, link = None, link.__context__
-    return error
 
 
 def _outcome(pending: Future[Result] | MMHandlersError) -> Result | BaseException:

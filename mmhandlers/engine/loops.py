@@ -19,7 +19,7 @@ def is_looping(tokens: list[int], model: Model) -> bool:
     if len(tokens) % CHECK_EVERY or len(tokens) < SHORTEST_LOOP:
         return False
     backwards = np.array([token for token in reversed(tokens) if token not in model.layout_ids])
-    for unit in np.flatnonzero(backwards[1 : LONGEST_UNIT + 1] == backwards[:1]) + 1:
+    for unit in (np.flatnonzero(backwards[1 : LONGEST_UNIT + 1] == backwards[:1]) + 1).tolist():
         same = backwards[unit:] == backwards[:-unit]
         span = unit + (len(same) if same.all() else int(same.argmin()))
         if span >= max(SHORTEST_LOOP, 2 * unit):  # the shortest unit that explains the tail decides

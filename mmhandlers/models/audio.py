@@ -95,6 +95,7 @@ class Whisper(AudioModel):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint, transformers.AutoModelForSpeechSeq2Seq)
         self.context = self.network.config.max_target_positions - WHISPER_OPENING_TOKENS
+        self.defaults.max_length = None  # or generate() warns of two limits at every request
 
     def encode(self, job: Job) -> Prompt:
         clips = parts_of(job.messages, Audio)

@@ -60,7 +60,7 @@ class Model(ABC):
         self.context: int = (
             getattr(network.config.get_text_config(), "max_position_embeddings", None) or 32_768
         )
-        self.defaults = getattr(network, "generation_config", None)
+        self.defaults: Any = getattr(network, "generation_config", None)
         named = getattr(self.defaults, "eos_token_id", None)
         named = tokenizer.eos_token_id if named is None else named
         self.stop_ids = set(named if isinstance(named, list) else [named]) - {None}

@@ -1,5 +1,7 @@
 """SigLIP, CLIP and their like: one tower for images and one for text, in a shared space."""
 
+from typing import Any
+
 import torch
 import transformers
 from PIL import Image
@@ -55,7 +57,7 @@ class DualEncoder(Model):
         if images:
             inputs |= self.processor.image_processor(images, return_tensors="pt")
             inputs["image_counts"] = torch.tensor([len(images)])
-        given = {
+        given: dict[str, list[Any]] = {
             "images": [list(image.size) for image in images],
             "videos": [each.describe() for each in selections],
         }

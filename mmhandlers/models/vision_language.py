@@ -71,7 +71,7 @@ class VisionLanguageModel(Model):
         visuals = self.visuals.fit(pictures, clips, self._room_for_media(text, job))
         prompt = self._prompt(messages, text, visuals)
         given += [clip.selection.describe() | {"size": list(clip.size)} for clip in visuals.clips]
-        described = {
+        described: dict[str, list[Any]] = {
             "images": self._sizes(prompt.inputs, visuals),
             "pages": [picture.page for picture in pictures if picture.page],
             "videos": given,
@@ -85,7 +85,7 @@ class VisionLanguageModel(Model):
         self, messages: Messages
     ) -> tuple[Messages, list[frames.QwenClip], list[Any], tuple[str, ...]]:
         """Qwen-VL reads a video as a clip. Every other model is shown its frames as images."""
-        clips, described, warnings = [], [], []
+        clips, described, warnings = [], [], list[str]()
 
         def sample(part: Part) -> tuple[Part, ...]:
             if not isinstance(part, Video):

@@ -147,7 +147,7 @@ def _read_ranking(query: Any, documents: Any, dialect: Dialect, options: Options
         ("query", "query", query),
         *(("document", f"documents[{i}]", each) for i, each in enumerate(documents)),
     ]
-    messages, warnings = [], []
+    messages, warnings = [], list[str]()
     for role, field, value in entries:
         fields = value if isinstance(value, dict) else {"text": value}
         report_unknown(fields.keys(), CONTENT_KEYS)

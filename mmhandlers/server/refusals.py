@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse
 
 from mmhandlers.errors import InputError, MMHandlersError
-from mmhandlers.pipeline import settled
+from mmhandlers.failures import settled
 
 GONE = 499  # nginx's number for a client that left; it reaches only the log and the metrics
 CODES = {

@@ -9,8 +9,8 @@ from typing import Any
 from starlette.responses import StreamingResponse
 
 from mmhandlers.errors import InferenceError
+from mmhandlers.failures import settled
 from mmhandlers.payload.request import Item
-from mmhandlers.pipeline import settled
 from mmhandlers.server.gate import Call
 from mmhandlers.server.monitoring import report_status
 from mmhandlers.server.refusals import openai_error, status_of

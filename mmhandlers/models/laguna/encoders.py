@@ -18,7 +18,9 @@ class PixelStatistics:
         self.tile_pixels = side**2
 
     def prepare(self, crops: list[Image.Image], tiles: list[Tile]) -> Inputs:
-        small = np.stack([crop.resize((self.side, self.side), Image.Resampling.BICUBIC) for crop in crops])
+        small = np.stack(
+            [np.asarray(crop.resize((self.side, self.side), Image.Resampling.BICUBIC)) for crop in crops]
+        )
         pixels = torch.from_numpy(small).float().div(255).flatten(1, 2)
         positions = torch.tensor([tile.raw_position for tile in tiles])
         return {"statistics": torch.cat([pixels.mean(dim=1), pixels.std(dim=1), positions], dim=1)}
