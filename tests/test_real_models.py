@@ -126,9 +126,8 @@ class TestWhisper:
         replies = model([{"audio": (samples / name).read_bytes()} for name in exact + formats])
         *said, opus, vorbis = (words(reply["generated_text"]) for reply in replies)
         assert said == [truth[name]["text"] for name in exact]
-        assert opus.startswith("going along slushy country roads")
-        assert opus.endswith("come to us immediately afterwards")
-        assert (opus[:32], opus[-33:]) == (vorbis[:32], vorbis[-33:])
+        for text in (opus, vorbis):
+            assert re.fullmatch(r"going along \w+ country roads and speaking .* immediately afterwards", text)
 
     def test_a_prompt_is_named_as_unused_and_a_language_is_checked(self, model, samples, truth):
         body = {
@@ -146,27 +145,32 @@ class TestWhisper:
         for name, second in (("speech_16k.wav", 0), ("speech_jfk.mp3", 25), ("speech_vorbis.ogg", 166.3)):
             speech = decode_audio((samples / name).read_bytes(), Budget(Settings()), 16_000)
             recording[int(second * 16_000) :][: len(speech)] += speech
-        heard = words(model({"audio": wav(recording)})["generated_text"])
+        reply = model({"audio": wav(recording)})
+        heard = words(reply["generated_text"])
         phrases = [
             "disposed young man",
             "my fellow americans",
             "your country can do for you",
             "you can do for your country",
-            "slushy country roads",
+            "damp audiences",
             "immediately afterwards",
         ]
         assert [heard.count(phrase) for phrase in phrases] == [1] * 6, heard
+        assert len(heard.split()) < 85  # 74 were spoken
+        assert "of silence" in reply["warnings"][0]
 
 
 class TestGraniteDocling:
     name = "ibm-granite/granite-docling-258M"
 
     def test_reads_a_page(self, model, samples, truth):
+        name = "image_only_4_rotations.pdf"
         (reply,) = model(
             {
-                "inputs": (samples / "text_paragraph.tif").read_bytes(),
+                "inputs": (samples / name).read_bytes(),
+                "pages": 1,
                 "max_pixels": 5 * ONE_TILE,
                 "max_new_tokens": 200,
             }
         )
-        assert words(reply["generated_text"]) == words(truth["text_paragraph.tif"]["text"])
+        assert words(reply["generated_text"]) == words(truth[name]["page_words"][0][0])

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmhandlers.backend.client import NOT_OPENAI, SEE_ITS_LOG
+from mmhandlers.engine.endings import before_stop, ending_warnings, settled_part
 from mmhandlers.engine.loops import CHECK_EVERY, is_looping
 from mmhandlers.errors import InferenceError
 from mmhandlers.models.base import Model, Prompt
@@ -35,12 +36,12 @@ class Answer:
             return
         self.text += piece
         self._pieces += 1
-        if found := [self.text.index(stop) for stop in self.sampling.stop if stop in self.text]:
-            self.text, self.reason, self.is_cut = self.text[: min(found)], "stop", True
+        if (kept := before_stop(self.text, self.sampling.stop)) != self.text:
+            self.text, self.reason, self.is_cut = kept, "stop", True
         elif self.sampling.stop_loops and self._pieces % CHECK_EVERY == 0 and self._is_looping():
             self.reason, self.is_cut = "repetition", True
         elif self.prompt.on_text:
-            self.prompt.on_text(self._settled_text())
+            self.prompt.on_text(settled_part(self.text, self.sampling.stop))
 
     def result(self) -> Generation:
         if self.reason is None:
@@ -54,7 +55,7 @@ class Answer:
             prompt_tokens=read,
             completion_tokens=written,
             given=self.prompt.given,
-            warnings=(*self.prompt.warnings, *self._warnings(read, written)),
+            warnings=(*self.prompt.warnings, *self._warnings(self.reason, read, written)),
         )
 
     def _read(self, chunk: Mapping[str, Any]) -> tuple[str, Any]:
@@ -75,26 +76,8 @@ class Answer:
         tokens = self._tokens()[:-1]  # the last one may be half a word
         return is_looping(tokens[len(tokens) % CHECK_EVERY :], self.model)
 
-    def _settled_text(self) -> str:
-        """Without what may turn out to open a stop string."""
-        text = self.text
-        openings = (
-            end for stop in self.sampling.stop for end in range(len(stop)) if text.endswith(stop[:end])
-        )
-        return text[: len(text) - max(openings, default=0)]
-
-    def _warnings(self, read: int, written: int) -> list[str]:
-        warnings = []
-        if self.reason == "repetition":
-            warnings.append(
-                "The model fell into repeating itself and was stopped. Try a 'repetition_penalty'."
-            )
-        elif self.reason == "length" and read + written >= self.model.context:
-            warnings.append(f"The answer was cut after {written} tokens, at the end of the model's context.")
-        elif self.reason == "length":
-            warnings.append(
-                f"The answer was cut after {written} tokens. Raise 'max_new_tokens' for the rest."
-            )
+    def _warnings(self, reason: FinishReason, read: int, written: int) -> list[str]:
+        warnings = list(ending_warnings(reason, written, read + written >= self.model.context))
         if self._has_reasoned:
             warnings.append("The backend set the model's reasoning apart, so it is not in the answer.")
         if self._usage is None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from mmhandlers.engine.endings import before_stop, ending_warnings, settled_part
 from mmhandlers.engine.loops import is_looping
 from mmhandlers.engine.sampling import Sampler, seed_for
 from mmhandlers.errors import InferenceError, MMHandlersError
@@ -75,38 +76,21 @@ class Row:
         elif len(self.tokens) >= self.sampling.max_new_tokens:
             self._finish(self.tokens, "length")
         elif self.prompt.on_text:
-            self.prompt.on_text(self._settled_text())
-
-    def _settled_text(self) -> str:
-        """Without half a character, or what may turn out to open a stop string."""
-        text = self.model.text_of(self.tokens).rstrip("\N{REPLACEMENT CHARACTER}")
-        openings = (
-            end for stop in self.sampling.stop for end in range(len(stop)) if text.endswith(stop[:end])
-        )
-        return text[: len(text) - max(openings, default=0)]
+            self.prompt.on_text(settled_part(self.model.text_of(self.tokens), self.sampling.stop))
 
     def _wrote_a_stop(self) -> bool:
         tail = self.model.text_of(self.tokens[-self._stop_reach :])
         return any(stop in tail and stop in self.model.text_of(self.tokens) for stop in self.sampling.stop)
 
     def _finish(self, tokens: list[int], reason: FinishReason) -> None:
-        text = self.model.text_of(tokens)
-        text = text[: min((text.index(stop) for stop in self.sampling.stop if stop in text), default=None)]
-        common = self._common()
-        if reason == "length":
-            common["warnings"] += (self._cut_short(),)
-        elif reason == "repetition":
-            common["warnings"] += (
-                "The model fell into repeating itself and was stopped. Try a 'repetition_penalty'.",
-            )
-        self.future.set_result(
-            Generation(text=text, finish_reason=reason, completion_tokens=len(self.tokens), **common)
+        text = before_stop(self.model.text_of(tokens), self.sampling.stop)
+        written, common = len(self.tokens), self._common()
+        common["warnings"] += ending_warnings(
+            reason, written, self.prompt.length + written >= self.model.context
         )
-
-    def _cut_short(self) -> str:
-        if self.prompt.length + len(self.tokens) >= self.model.context:
-            return f"The answer was cut after {len(self.tokens)} tokens, at the end of the model's context."
-        return f"The answer was cut after {len(self.tokens)} tokens. Raise 'max_new_tokens' for the rest."
+        self.future.set_result(
+            Generation(text=text, finish_reason=reason, completion_tokens=written, **common)
+        )
 
     def _common(self) -> dict[str, Any]:
         return {

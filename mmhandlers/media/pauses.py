@@ -1,10 +1,13 @@
-"""Cut a long recording into windows, where nobody is speaking."""
+"""Find where nobody is speaking, and cut a long recording there."""
 
 import numpy as np
 
 SEARCH_SHARE = 1 / 3  # a cut falls in this last part of a full window
 PAUSE_SECONDS = 0.3  # longer than the silence inside a word
 SHORTEST_TAIL_SECONDS = 1.0
+SYLLABLE_SECONDS = 0.1
+QUIET = 0.01  # root mean square: 40 dB under full scale
+STEADY = 1.5  # the loudest moment over the usual one; speech, however faint, varies far more
 
 
 def cut_at_pauses(samples: np.ndarray, rate: int, window_seconds: float) -> list[tuple[int, int]]:
@@ -18,6 +21,13 @@ def cut_at_pauses(samples: np.ndarray, rate: int, window_seconds: float) -> list
         ranges.append((start, end))
         start = end
     return [*ranges, (start, len(samples))]
+
+
+def is_silence(samples: np.ndarray, rate: int) -> bool:
+    """Whether there is nothing but a quiet, steady hiss."""
+    moments = np.array_split(samples, max(1, int(len(samples) / rate / SYLLABLE_SECONDS)))
+    loudness = np.array([moment.std() for moment in moments])
+    return bool(loudness.max() < QUIET and loudness.max() <= STEADY * np.median(loudness))
 
 
 def _quietest_moment(samples: np.ndarray, span: int) -> int:

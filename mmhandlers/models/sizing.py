@@ -159,6 +159,11 @@ class TileSizer(Sizer):
         ):
             side = (side - 1) // self.tile * self.tile
         size = SizeDict(longest_edge=side)
+        if self.image_processor.backend == "pil":  # with torchvision before 0.27, which lacks Lanczos
+            array = self.image_processor.resize(
+                pil_to_tensor(image).numpy(), size, resample=self.image_processor.resample
+            )
+            return Image.fromarray(array.transpose(1, 2, 0))
         pixels = self.image_processor.resize(
             pil_to_tensor(image)[None], size, resample=self.image_processor.resample
         )

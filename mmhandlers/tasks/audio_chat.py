@@ -5,7 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from mmhandlers.errors import InputError
-from mmhandlers.media.parts import Audio, Message, Messages, Part, Text, parts_of, replace_parts
+from mmhandlers.media.parts import Audio, Message, Messages, Text, parts_of, replace_parts
+from mmhandlers.media.pauses import is_silence
 from mmhandlers.models.jobs import Generate, Generation
 from mmhandlers.payload.options import GenerationOptions, NonNegative, Positive, Words
 from mmhandlers.payload.request import Dialect, Item, Request
@@ -37,7 +38,9 @@ class AudioTask(Task):
 
     def prepare(self, item: Item[AudioOptions]) -> Iterable[Generate]:
         options = item.options
-        messages = replace_parts(item.messages, lambda part: (_stretch(part, options),))
+        messages = replace_parts(
+            item.messages, lambda part: (_stretch(part, options) if isinstance(part, Audio) else part,)
+        )
         recordings = parts_of(messages, Audio)
         if not recordings and (item.form != "messages" or self.model.only_transcribes):
             raise NoAudio("audio_base64 is required")
@@ -52,10 +55,11 @@ class AudioTask(Task):
         return self._fitted(Generate(with_system(messages, options.system), sampling, uses_template), options)
 
     def _transcribe(self, recordings: list[Audio], options: AudioOptions) -> list[Generate]:
-        sampling = sampling_from(options, self.model.context, temperature=0)
+        sampling = replace(sampling_from(options, self.model.context, temperature=0), stop_loops=True)
         if sampling.schema:
             raise InputError("Invalid response_format: Whisper only transcribes, and cannot follow a schema.")
         windows = (window for audio in recordings for window in self.model.windows(audio))
+        windows = (window for window in windows if not is_silence(window.samples, window.rate))
         return [
             Generate((Message("user", (window,)),), sampling, language=options.language) for window in windows
         ]
@@ -89,9 +93,9 @@ class AudioTask(Task):
                 {**result.given["audio"][0], "text": text, "finish_reason": result.finish_reason}
                 for result, text in zip(results, texts, strict=True)
             ]
-        if transcribes and (options.system or parts_of(item.messages, Text)):
-            reply["warnings"] = ["Whisper only transcribes: the text of the request was not used."]
-        elif len(results) > 1 and not (transcribes or options.segments):
+        if transcribes:
+            reply["warnings"] = _not_transcribed(item, results)
+        elif len(results) > 1 and not options.segments:
             reply["warnings"] = [
                 "The recording does not fit the model's context, so each window was answered alone."
             ]
@@ -103,9 +107,20 @@ class AudioTask(Task):
         return super().reply(request, outcomes)
 
 
-def _stretch(part: Part, options: AudioOptions) -> Part:
-    if not isinstance(part, Audio):
-        return part
+def _not_transcribed(item: Item[AudioOptions], results: Sequence[Generation]) -> list[str]:
+    warnings = []
+    if item.options.system or parts_of(item.messages, Text):
+        warnings.append("Whisper only transcribes: the text of the request was not used.")
+    sent = sum(_stretch(audio, item.options).seconds for audio in parts_of(item.messages, Audio))
+    heard = sum(clip["end"] - clip["start"] for result in results for clip in result.given["audio"])
+    if sent - heard > 0.5 or not results:
+        warnings.append(
+            f"{sent - heard:.0f} s of silence were not given to Whisper, which invents words for it."
+        )
+    return warnings
+
+
+def _stretch(part: Audio, options: AudioOptions) -> Audio:
     stop = len(part.samples) if options.end is None else round(options.end * part.rate)
     stretch = part.between(round(options.start * part.rate), stop)
     if not len(stretch.samples):

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from mmhandlers import EndpointHandler, InputError
-from mmhandlers.media.pauses import cut_at_pauses
+from mmhandlers.media.pauses import cut_at_pauses, is_silence
 from tests import recipes
 from tests.inputs import b64, edit_json, sound, user, wav
 from tests.spy import assert_same_inputs, inputs_for, prompts_for, text_for
@@ -131,3 +131,10 @@ def test_segments_answer_each_window_as_if_it_were_sent_alone(handler):
             handler(QWEN)(body | {"start": segment["start"], "end": segment["end"]})["generated_text"]
             == segment["text"]
         )
+
+
+def test_only_a_quiet_steady_hiss_is_silence():
+    hiss = np.random.default_rng(0).normal(0, 0.001, 160_000)
+    faint_word = np.pad(sound(0, 0.3) / 50, (80_000, 75_200))
+    recordings = [np.zeros(99), hiss, hiss + faint_word, hiss * 50]
+    assert [is_silence(samples, 16_000) for samples in recordings] == [True, True, False, False]
