@@ -79,7 +79,7 @@ def _run(arguments: argparse.Namespace) -> int:
         counts = f"{left} new, {results.failed} failed"
         print(f"{arguments.out} holds {results.count} rows ({counts}).", file=sys.stderr)
         if results.failed:
-            print(f"First failure, {results.first_failure} Add --retry-failed to try again.", file=sys.stderr)
+            print(f"--retry-failed tries those again. The first is {results.first_failure}", file=sys.stderr)
         if arguments.npy:
             write_npy(arguments.out, results.count, arguments.npy)
         return int(bool(results.failed))

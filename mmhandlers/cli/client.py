@@ -39,6 +39,8 @@ class Client:
             raise InputError("Invalid --url: it should start with https:// or http://.")
         if token and not (token.isascii() and token.isprintable()):
             raise InputError("Invalid token: it holds a line break or another odd character. Copy it again.")
+        # It would log every try, with the URL.
+        logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
         self.url = url
         self.headers = {
             "Accept": "application/json",

@@ -1,5 +1,6 @@
 import json
 import re
+import shutil
 
 import pytest
 import torch
@@ -179,6 +180,20 @@ def test_a_renamed_projector_key_is_named(packed):
     state["first.weight"] = state.pop("0.weight")
     torch.save(state, folder / "latest/projector.pt")
     assert '"0.weight"' in faults(folder)
+
+
+def test_an_adapter_is_checked_with_its_base(tiny, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    network = transformers.AutoModelForImageTextToText.from_pretrained(tiny("qwen2_vl"))
+    get_peft_model(network, LoraConfig(target_modules=["q_proj"])).save_pretrained(tmp_path)
+    command("pack", tmp_path, "--task", "vl-chat")
+    assert "the host will not have" in faults(tmp_path)
+    shutil.copytree(tiny("qwen2_vl"), tmp_path / "base")
+    update("adapter_config.json", base_model_name_or_path="base")(tmp_path)
+    assert faults(tmp_path) == ""
+    move("adapter_model.safetensors", "adapter_model.bin")(tmp_path)
+    assert "only .bin weights" in faults(tmp_path)
 
 
 def test_remote_code_is_never_run(packed):
