@@ -7,14 +7,19 @@ from typing import Generic, Literal, TypeVar
 
 from mmhandlers.settings import MB, Settings
 
+USUAL_BYTES = 1_024 * MB
+GPU_SHARE = 1 / 4  # of the free memory: one token of a 7B model takes up to half a megabyte
 SHARES = {"images": 0.25, "features": 0.25, "prefixes": 0.5}
 ENTRY_BYTES = 1_000  # keys and bookkeeping, so that tiny entries are bounded too
 
 V = TypeVar("V")
 
 
-def cache_bytes(settings: Settings, use: Literal["images", "features", "prefixes"]) -> int:
-    return int(settings.cache_mb * MB * SHARES[use])
+def cache_bytes(
+    settings: Settings, use: Literal["images", "features", "prefixes"], free_on_gpu: int = 0
+) -> int:
+    usual = max(USUAL_BYTES, free_on_gpu * GPU_SHARE)
+    return int((usual if settings.cache_mb is None else settings.cache_mb * MB) * SHARES[use])
 
 
 class ByteCache(Generic[V]):

@@ -9,13 +9,17 @@ logger = logging.getLogger(__name__)
 OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "alloc_failed")
 
 
+class OutOfMemory(InferenceError):
+    """Worth another try with more room."""
+
+
 def own_error(error: Exception) -> MMHandlersError:
     if isinstance(error, MMHandlersError):
         return error
     said = str(error).lower()
     if isinstance(error, MemoryError) or any(sign in said for sign in OUT_OF_MEMORY_SIGNS):
         logger.warning("Out of memory: %s", str(error).partition("\n")[0])
-        return InferenceError(
+        return OutOfMemory(
             "There is not enough memory for this input. Lower 'max_pixels' (or MMHANDLERS_MAX_PIXELS), "
             "send less at once, or use a larger machine."
         )

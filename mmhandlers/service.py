@@ -79,5 +79,6 @@ def _start_engine(task: type[Task], files: ModelFiles, settings: Settings) -> tu
         return cast(Engine, remote), f"backend={remote.client.address}"  # it has all that a request uses
     placement = choose_placement(settings.device, settings.dtype, task.prefers_float16)
     model = LOADERS[task.model_kind](Checkpoint(files, placement, settings, settings.quantize))
+    model.context = min(model.context, settings.max_context)  # some configs allow far more than memory does
     dtype = str(model.network.dtype).removeprefix("torch.")
     return Engine(model, settings), f"device={model.network.device} dtype={dtype}"

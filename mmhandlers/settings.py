@@ -54,7 +54,7 @@ class Settings(BaseSettings):
     batch_size: PositiveInt = 32
     batch_tokens: PositiveInt = 8_192
     batch_mb: PositiveInt | None = None
-    cache_mb: NonNegativeInt = 1_024
+    cache_mb: NonNegativeInt | None = None
     fast_path: bool = True
     narrow_weights: bool = True
     cuda_graphs: bool = True
@@ -87,6 +87,7 @@ class Settings(BaseSettings):
     max_files: PositiveInt = 2_048
     max_json_depth: PositiveInt = 32
     max_text_chars: PositiveInt = 2_000_000
+    max_context: PositiveInt = 32_768
     max_output_tokens: PositiveInt = 32_768
     request_timeout: PositiveFloat = 900
 

@@ -110,9 +110,8 @@ def test_media_are_fetched_side_by_side(handler):
             server.shutdown()
 
 
-def test_images_are_scaled_down_together_to_fit_the_context(handler, monkeypatch):
-    chat = handler("qwen2_vl")
-    monkeypatch.setattr(chat._service.engine.model, "context", 600)
+def test_images_are_scaled_down_together_to_fit_the_context(handler):
+    chat = handler("qwen2_vl", max_context=600)
     parts = [image_part(picture(seed, (560, 560))) for seed in range(3)]
     frames = {"type": "video", "video": [b64(picture())] * 2}
     reply = chat({"messages": [user(*parts, image_part(picture(0, (56, 56))), frames)], "details": True})

@@ -5,14 +5,13 @@ import threading
 from collections import deque
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
 
 import torch
 
 from mmhandlers.engine.row import Row
 from mmhandlers.engine.runners import choose_runner
 from mmhandlers.errors import MMHandlersError
-from mmhandlers.failures import own_error
+from mmhandlers.failures import OutOfMemory, own_error
 from mmhandlers.models.base import Model, Prompt
 from mmhandlers.models.jobs import Result
 from mmhandlers.settings import MB, Settings
@@ -58,6 +57,8 @@ class Engine:
                     return
             if error := self._step(waiting, most_rows):
                 most_rows = self._recover(error, waiting)
+            elif not self.runner.active:  # a batch ended well, so a larger one may
+                most_rows = min(most_rows + 1, self.batch_size)
 
     def _step(self, waiting: deque[Row], most_rows: int) -> MMHandlersError | None:
         try:
@@ -73,16 +74,26 @@ class Engine:
         was_alone = len(self.runner.active) <= 1
         if not self.runner.active and waiting:  # it failed before it had taken a row
             rows = [waiting.popleft()]
-        self.runner.reset()
-        if torch.cuda.is_initialized():
-            with suppress(RuntimeError):  # a broken CUDA context must not end this thread
-                torch.cuda.empty_cache()
-        if was_alone:
+        self._free_memory()
+        # What was just freed may be all that a lone row lacked, so it gets a second try.
+        if was_alone and not (
+            isinstance(error, OutOfMemory) and any(not row.has_failed_alone for row in rows)
+        ):
             for row in rows:
                 row.fail(error)
             return self.batch_size
-        logger.warning("A batch of %d failed; trying again in halves.", len(rows))
+        logger.warning("A batch of %d failed; trying again, in halves if it has them.", len(rows))
         for row in reversed(rows):
+            row.has_failed_alone = was_alone
             row.restart()
             waiting.appendleft(row)
         return max(1, len(rows) // 2)
+
+    def _free_memory(self) -> None:
+        try:
+            self.runner.reset()
+            if torch.cuda.is_initialized():
+                torch.cuda.empty_cache()
+        except Exception:  # a broken CUDA context must not end this thread: callers would wait for ever
+            logger.exception("Could not free the failed batch's memory.")
+        self.runner.active = []

@@ -38,7 +38,9 @@ class StaticSlots(Slots):
 
     def step(self, rows: list[tuple[int, int, int]]) -> torch.Tensor:
         count = self.rows_for(len(rows))
-        width = whole_blocks(max(length for *_, length in rows) + 1)
+        # Recording is slow, so widths are few: powers of two, and the capacity.
+        longest = whole_blocks(max(length for *_, length in rows) + 1)
+        width = min(self.states.shape[4], 1 << (longest - 1).bit_length())
         padded = torch.tensor(rows + [(0, 0, 0)] * (count - len(rows)))  # they write to slots that are free
         if (count, width) not in self._steps:
             if len(self._steps) >= MOST_GRAPHS:

@@ -1,7 +1,8 @@
 """The fast path: no padding, no prefix computed twice, and rows that join and leave between steps."""
 
+import time
 from collections import deque
-from weakref import WeakSet
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -12,9 +13,11 @@ from mmhandlers.engine.prefixes import PrefixCache
 from mmhandlers.engine.row import Row, advance
 from mmhandlers.engine.slots import Slots
 from mmhandlers.models.base import Model
+from mmhandlers.models.placement import free_on_gpu
 from mmhandlers.settings import Settings
 
 WORTH_WAITING = 16  # shared new tokens for which a row waits one step, to find them in the cache
+PATIENCE = 1 / 4  # of a request's time that a row may spend standing by for the prompts of others
 EXPECTED_ANSWER = 512  # tokens that a new row is assumed to need, when its limit is higher
 
 
@@ -26,17 +29,27 @@ class PackedRunner:
         self.decoder = slots.decoder
         self.batch_bytes = batch_bytes
         self.batch_tokens = settings.batch_tokens
-        self.prefixes = PrefixCache(cache_bytes(settings, "prefixes"))
-        self.features = Features(self.decoder, cache_bytes(settings, "features"), settings.batch_tokens)
+        free = free_on_gpu(model.network.device)
+        self.prefixes = PrefixCache(cache_bytes(settings, "prefixes", free))
+        self.features = Features(self.decoder, cache_bytes(settings, "features", free), settings.batch_tokens)
         self.active: list[Row] = []  # row i has slot i
         self._has_waited: WeakSet[Row] = WeakSet()
+        self.patience = settings.request_timeout * PATIENCE
+        self._prefill_seconds = 0.0
+        self._admitted_at: WeakKeyDictionary[Row, float] = WeakKeyDictionary()  # by that clock
 
     def step(self, waiting: deque[Row], most_rows: int) -> None:
         """Start the waiting rows that fit; if there are none, give each running row one token."""
         running = len(self.active)
-        known = self._admit(waiting, most_rows)
+        # Or a long document could reach its deadline with every page begun and none done.
+        is_overdue = any(
+            self._prefill_seconds - self._admitted_at[row] > self.patience for row in self.active
+        )
+        known = [] if is_overdue else self._admit(waiting, most_rows)
         if known:
+            began = time.monotonic()
             self._prefill(running, known)
+            self._prefill_seconds += time.monotonic() - began
         else:
             self._make_room(waiting)
             self._decode()
@@ -69,13 +82,19 @@ class PackedRunner:
             waiting.remove(row)
             self.active.append(row)
             known.append(cached)
+            self._admitted_at[row] = self._prefill_seconds
             tokens += len(keys) - cached
+            if not self.features.batch_tokens and any(each.places[-1] >= cached for each in row.layout.media):
+                break  # where media are encoded one by one, a larger group only delays its first answer
         return known
 
     def _bytes(self, rows: list[Row]) -> int:
         if rows[0].prompt.sampling is None:
             return sum(row.prompt.length for row in rows) * self.slots.token_bytes
-        answers = (max(len(row.tokens), min(row.sampling.max_new_tokens, EXPECTED_ANSWER)) for row in rows)
+        answers = (
+            max(len(row.tokens), row.reached, min(row.sampling.max_new_tokens, EXPECTED_ANSWER))
+            for row in rows
+        )
         longest = max(row.prompt.length + answer for row, answer in zip(rows, answers, strict=True))
         return self.slots.bytes_for(len(rows), longest)
 

@@ -23,11 +23,14 @@ class Row:
         self.check_wanted = check_wanted
         self.future: Future[Result] = Future()
         self.seed = seed_for(prompt.sampling)
+        self.tokens: list[int] = []
+        self.reached = 0  # the longest answer of an earlier try
+        self.has_failed_alone = False
         self.restart()
 
     def restart(self) -> None:
         """Forget what was generated. The seed stays, so a second try gives the same tokens."""
-        self.tokens: list[int] = []
+        self.reached, self.tokens = max(self.reached, len(self.tokens)), []
         if sampling := self.prompt.sampling:
             self.sampling = sampling
             self.sampler = Sampler(

@@ -17,6 +17,7 @@ from mmhandlers.engine.slots import Slots
 from mmhandlers.media.parts import Message, Text
 from mmhandlers.models.base import Model, Prompt
 from mmhandlers.models.decoder import Decoder, fits
+from mmhandlers.models.placement import free_on_gpu
 from mmhandlers.settings import MB, Settings
 
 logger = logging.getLogger(__name__)
@@ -58,11 +59,7 @@ def choose_runner(model: Model, settings: Settings) -> Runner:
 
 def _candidates(model: Model, decoder: Decoder, settings: Settings) -> Iterator[tuple[str, Runner]]:
     device = model.network.device
-    usual = (
-        int(torch.cuda.mem_get_info(device)[0] * GPU_BATCH_SHARE)
-        if device.type == "cuda"
-        else CPU_BATCH_BYTES
-    )
+    usual = int(free_on_gpu(device) * GPU_BATCH_SHARE) or CPU_BATCH_BYTES
     batch_bytes = settings.batch_mb * MB if settings.batch_mb else usual
     # Quantised layers read values back to the host, which a graph cannot hold.
     if settings.cuda_graphs and device.type == "cuda" and not getattr(model.network, "is_quantized", False):
@@ -106,8 +103,8 @@ def _disagreement(runner: Runner, plain: Runner, model: Model) -> str | None:
         logger.info("The start-up check raised.", exc_info=True)
         return f"{type(failure).__name__}: {failure}"
     finally:
-        runner.reset()
         plain.reset()
+        runner.reset()
     return (
         None
         if error <= TOLERANCE[model.network.dtype]

@@ -6,9 +6,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from mmhandlers.models.grammar import Grammar
-from mmhandlers.models.jobs import Sampling
-
-COLDEST = 1e-5  # below this, dividing by the temperature overflows and sampling is greedy anyway
+from mmhandlers.models.jobs import COLDEST, Sampling
 
 
 class Sampler:

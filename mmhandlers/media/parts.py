@@ -28,6 +28,8 @@ class Sizing:
     min_frames: int | None = None
     max_frames: int | None = None
     total_pixels: int | None = None
+    video_start: float | None = None  # seconds
+    video_end: float | None = None
     # For Qwen-VL, whose recipes resize with qwen-vl-utils, with the processor, or with one after the other.
     resizer: Literal["both", "utils", "processor"] = "both"
 

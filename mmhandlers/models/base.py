@@ -12,7 +12,7 @@ from mmhandlers.errors import LimitError
 from mmhandlers.media.loading import Intake
 from mmhandlers.models.decoder import Decoder
 from mmhandlers.models.grammar import Grammar, GrammarCompiler
-from mmhandlers.models.jobs import Embed, Generate, Job, Sampling
+from mmhandlers.models.jobs import COLDEST, Embed, Generate, Job, Sampling
 from mmhandlers.models.layout import Layout
 
 Inputs = dict[str, Any]  # a processor's output; every tensor's first axis can be concatenated
@@ -144,9 +144,9 @@ class Model(ABC):
     def _settle(self, asked: Sampling) -> Sampling:
         config = self.defaults
         penalty = asked.repetition_penalty or config.repetition_penalty or 1.0
-        asks_to_sample = any(value is not None for value in (asked.temperature, asked.top_p, asked.top_k))
-        # Qwen2-VL ships do_sample with top_k=1 and top_p=0.001, which would mute a caller's temperature.
-        if config.do_sample and config.top_k != 1:
+        asks_to_sample = (asked.top_p or 1) < 1 or (asked.top_k or 0) > 0
+        # Qwen2-VL ships top_k=1, and Qwen2.5-VL a temperature near 0, which would mute a caller's options.
+        if config.do_sample and config.top_k != 1 and _first(config.temperature, 1.0) > COLDEST:
             usual = (
                 _first(config.temperature, 1.0),
                 _first(config.top_p, 1.0),

@@ -21,7 +21,9 @@ class ChatWriter:
         self.control = ControlTokens(processor.tokenizer, self.placeholders.values())
 
     def write(self, messages: Messages) -> str:
-        turns = [{"role": message.role, "content": self._content(message)} for message in messages]
+        turns: list[dict[str, Any]] = [
+            {"role": message.role, "content": self._content(message)} for message in messages
+        ]
         try:
             text = self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
         except TemplateError as error:
@@ -29,6 +31,15 @@ class ChatWriter:
                 "Invalid messages: the model's chat template refuses them. Most templates want an optional "
                 "system turn, then user and assistant turns in alternation."
             ) from error
+        for turn in turns:
+            # A template may rewrite earlier answers, for example to leave out their reasoning.
+            if turn["role"] != "assistant" and any(
+                part.get("text", "").strip() not in text for part in turn["content"]
+            ):
+                raise InputError(
+                    f"Invalid messages: the model's chat template leaves out a {turn['role']} turn. "
+                    "Move its text into the first system turn, or into a user turn."
+                )
         for part_type, kind in KINDS.items():
             if kind in self.placeholders and text.count(self.placeholders[kind]) < len(
                 parts_of(messages, part_type)

@@ -1,6 +1,7 @@
 """Choose and size a video's frames."""
 
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,6 +14,7 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import pil_to_tensor, resize
 from transformers.video_utils import VideoMetadata
 
+from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Part, Picture, Sizing, Text, Video, naming
 from mmhandlers.media.video import VideoFile
 from mmhandlers.models.sizing import Size, pad_strip, shrink, snap, snap_sized
@@ -48,10 +50,20 @@ def select_frames(video: Video, usual: Sizing, multiple: int) -> Selection:
     """Evenly spaced frames from the first to the last; their number is a multiple of `multiple`."""
     frames, sizing = video.frames, video.sizing
     if not isinstance(frames, VideoFile):
+        if sizing.video_start or sizing.video_end:
+            raise InputError(
+                f"Invalid {video.field}: a list of frames has no start or end; send only those you want."
+            )
         indices = [*range(len(frames)), *[len(frames) - 1] * (-len(frames) % multiple)]
         fps = sizing.fps or qwen.FPS
         return Selection(video, indices, [i / fps for i in range(len(indices))], len(indices) / fps)
-    total = len(frames.times)
+    first = bisect_left(frames.times, sizing.video_start or 0)
+    times = frames.times[first : bisect_right(frames.times, sizing.video_end or math.inf)]
+    if not (total := len(times)):
+        raise InputError(
+            f"Invalid {video.field}: no frame lies between 'video_start' and 'video_end'. "
+            f"The video lasts {frames.duration:.2f} s."
+        )
     warnings: tuple[str, ...] = ()
     if sizing.nframes:
         wanted = float(round(sizing.nframes / multiple) * multiple)
@@ -65,13 +77,12 @@ def select_frames(video: Video, usual: Sizing, multiple: int) -> Selection:
             )
         wanted = min(wanted, most)
     count = max(multiple, int(min(wanted, total)) // multiple * multiple)
-    indices = _spread(frames, count)
+    indices = [first + index for index in _spread(np.asarray(times) - times[0], frames.fps, count)]
     return Selection(video, indices, [frames.times[i] for i in indices], total / frames.fps, warnings)
 
 
-def _spread(file: VideoFile, count: int) -> list[int]:
-    times = np.asarray(file.times)
-    if np.abs(times - np.arange(len(times)) / file.fps).max() < 1 / file.fps:
+def _spread(times: np.ndarray, fps: float, count: int) -> list[int]:
+    if np.abs(times - np.arange(len(times)) / fps).max() < 1 / fps:
         return torch.linspace(0, len(times) - 1, count).round().long().tolist()  # as qwen-vl-utils rounds
     # A variable frame rate, as in screen recordings: spread over time, not over frames.
     return (np.searchsorted(times, np.linspace(0, times[-1], count), side="right") - 1).tolist()

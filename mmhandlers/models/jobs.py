@@ -8,6 +8,7 @@ import numpy as np
 
 from mmhandlers.media.parts import Messages
 
+COLDEST = 1e-5  # below this, dividing by the temperature overflows, and sampling is greedy anyway
 FinishReason = Literal["stop", "length", "repetition"]
 
 

@@ -15,6 +15,12 @@ from mmhandlers.models.jobs import Embed, Job
 from mmhandlers.models.loading import Checkpoint, loading
 from mmhandlers.models.vision_language import VisionLanguageModel
 
+# ChatML. A reranker's own template may instead expect the roles "query" and "document".
+JUDGING_TEMPLATE = (
+    "{% for turn in messages %}<|im_start|>{{ turn.role }}\n{% for part in turn.content %}"
+    "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
+    "{% endfor %}<|im_end|>\n{% endfor %}<|im_start|>assistant\n{{ '' }}"
+)
 MEDIA_SHARE = 4  # text that is cut to fit leaves a quarter of the context to its media
 
 
@@ -75,6 +81,7 @@ class Reranker(LastTokenEmbedder):
 
     def _load_network(self, checkpoint: Checkpoint) -> Any:
         network = checkpoint.network(transformers.AutoModelForImageTextToText)
+        self.processor.chat_template = JUDGING_TEMPLATE
         yes, no = self.processor.tokenizer.convert_tokens_to_ids(["yes", "no"])
         weights = network.get_output_embeddings().weight.detach()
         self._direction = (weights[yes].float() - weights[no].float())[:, None]

@@ -59,6 +59,10 @@ def choose_device(name: str) -> torch.device:
     return device
 
 
+def free_on_gpu(device: torch.device) -> int:
+    return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
+
+
 def _problem_with(device: torch.device) -> str | None:
     """is_available() is true even for a card that this torch has no kernels for, so run one."""
     try:

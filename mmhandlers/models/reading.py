@@ -69,16 +69,19 @@ def _outline(schema: Any, root: Mapping[str, Any], depth: int) -> Any:
 
 
 def doctags_to_markdown(doctags: str) -> tuple[str, bool]:
-    """The page as Markdown, and whether all of its text is in it."""
+    """The page as Markdown, and whether that holds all that the tags do."""
     from docling_core.types.doc import ContentLayer, DoclingDocument, DocTagsDocument  # an extra
 
-    document = DoclingDocument.load_from_doctags(
-        DocTagsDocument.from_doctags_and_image_pairs([doctags], None)
-    )
-    markdown = document.export_to_markdown(
-        included_content_layers=set(ContentLayer), escape_underscores=False, compact_tables=True
-    )
     plain = TAG.sub(" ", doctags)
+    try:
+        document = DoclingDocument.load_from_doctags(
+            DocTagsDocument.from_doctags_and_image_pairs([doctags], None)
+        )
+        markdown = document.export_to_markdown(
+            included_content_layers=set(ContentLayer), escape_underscores=False, compact_tables=True
+        )
+    except Exception:  # a model can write a table that is not one
+        return " ".join(plain.split()), False
     # The library passes over text that stands outside the tags it knows, as an answer to a question does.
     words = set(re.findall(r"[^\W_]+", markdown))
     if not words:

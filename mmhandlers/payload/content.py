@@ -33,10 +33,14 @@ def find_content(layers: list[Layer], preferred: tuple[str, ...]) -> tuple[Found
                 warnings += [
                     f"'{key}' was not used: '{given[0]}' is the same field, and wins."
                     for key in given[1:]
-                    if not (isinstance(layer[key], str) and layer[key] == str(layer[given[0]]))
+                    if not is_same(layer[key], layer[given[0]])
                 ]
                 break
     return found, tuple(warnings)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    return one is other or (isinstance(one, str) and isinstance(other, str) and one == other)
 
 
 def _is_missing(name: str, value: Any) -> bool:

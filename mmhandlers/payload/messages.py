@@ -9,6 +9,7 @@ from PIL import Image
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Kind, Message, Messages, Part, Reference, Sizing, Text
 from mmhandlers.payload.options import MediaOptions, PartOptions, validate
+from mmhandlers.payload.unknown import report_unknown
 
 ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant", "tool": "tool"}
 TEXT_TYPES = ("text", "input_text", "output_text")
@@ -20,6 +21,7 @@ MEDIA_TYPES: dict[str, Kind] = {
     **dict.fromkeys(("file", "file_url", "file_data", "input_file"), "file"),
 }
 ANY_SOURCE_KEYS = ("url", "data", "base64", "path")
+PART_KEYS = {"type", "text", "filename", *MEDIA_TYPES, *ANY_SOURCE_KEYS, *PartOptions.names()}
 
 
 def is_conversation(value: Any) -> bool:
@@ -63,6 +65,7 @@ def _read_part(part: Any, field: str, options: MediaOptions) -> list[Part]:
         return [read_text(part, field)]
     if not isinstance(part, dict):
         raise InputError(f"Invalid {field}: should be a string, or an object with a 'type'.")
+    report_unknown(part.keys(), PART_KEYS)
     present = [key for key in MEDIA_TYPES if not is_absent(part.get(key))]
     named = part.get("type") or (present[0] if present else "text")
     if named in TEXT_TYPES:

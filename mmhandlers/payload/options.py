@@ -75,6 +75,8 @@ class PartOptions(MediaOptions):
     max_frames: Count | None = None
     total_pixels: Count | None = None
     sample_fps: Positive | None = None
+    video_start: NonNegative | None = None
+    video_end: Positive | None = None
 
 
 class Options(MediaOptions):

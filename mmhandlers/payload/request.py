@@ -8,7 +8,7 @@ from typing_extensions import TypeVar
 
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Message, Messages, Part, Text
-from mmhandlers.payload.content import CONTENT_KEYS, Layer, find_content, read_parts
+from mmhandlers.payload.content import CONTENT, CONTENT_KEYS, MEDIA, Layer, find_content, is_same, read_parts
 from mmhandlers.payload.limits import Totals, check_body, check_item_count, check_output_tokens
 from mmhandlers.payload.messages import is_absent, is_conversation, read_messages
 from mmhandlers.payload.options import Options, validate
@@ -86,11 +86,15 @@ def _split(body: Any) -> tuple[Any, list[Layer]]:
     if body.get("messages") is None:
         return inputs, shared
     # The stock host demands `inputs`, so clients that send top-level messages fill it with anything.
-    kept = inputs if isinstance(inputs, dict) else {}
-    return {
-        **{key: kept[key] for key in kept if key not in CONTENT_KEYS},
-        "messages": body["messages"],
-    }, shared
+    return _Dummy(inputs if isinstance(inputs, dict) else {}, body["messages"]), shared
+
+
+class _Dummy(dict[str, Any]):
+    """The options in such an `inputs`, with the messages in place of its content."""
+
+    def __init__(self, inputs: Layer, messages: Any) -> None:
+        super().__init__({key: inputs[key] for key in inputs if key not in CONTENT_KEYS}, messages=messages)
+        self.media = [key for kind in MEDIA for key in CONTENT[kind] if not is_absent(inputs.get(key))]
 
 
 def _layers(fields: Layer) -> list[Layer]:
@@ -114,7 +118,14 @@ def _read_item(
     options = validate(options_type, {"max_pixels": settings.max_pixels} | _merge(layers))
     found, warnings = find_content(layers, dialect.preferred)
     if is_bare:
-        found[_bare_field(value, dialect, "text" in found)] = ("inputs", value)
+        name = _bare_field(value, dialect, "text" in found)
+        if name in found and not is_same(found[name][1], value):
+            warnings += (f"'{found[name][0]}' was not used: 'inputs' is the same field, and wins.",)
+        found[name] = ("inputs", value)
+    elif isinstance(value, _Dummy):
+        warnings += tuple(
+            f"'{key}' in 'inputs' was not used: top-level 'messages' wins." for key in value.media
+        )
     parts = read_parts(found, options)
     text = next((part.text for part in parts if isinstance(part, Text)), None)
     item = Item((Message("user", parts),), options, text, warnings=warnings)

@@ -83,8 +83,8 @@ def sampling_from(
         temperature = 0
     elif options.temperature is not None:
         temperature = options.temperature
-    elif not temperature and (options.do_sample or options.top_p or options.top_k):
-        temperature = 1.0 if options.do_sample else None  # asking for these is asking to sample
+    elif options.do_sample and not temperature:
+        temperature = 1.0
     return Sampling(
         max_new_tokens=options.max_new_tokens or max_new_tokens,
         temperature=temperature,

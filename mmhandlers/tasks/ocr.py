@@ -120,7 +120,7 @@ class OcrTask(Task):
         text, is_whole = result.text, True
         if options.markdown and self.model.reader.writes_doctags:
             text, is_whole = doctags_to_markdown(text)
-        warning = f"Some text on page {number} has no place in Markdown; 'markdown': false gives all of it."
+        warning = f"Part of page {number} has no place in Markdown; 'markdown': false gives all of it."
         return {
             "page": number,
             "text": text,

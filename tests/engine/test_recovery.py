@@ -86,3 +86,25 @@ def test_a_row_that_overflows_fails_alone(chat, in_a_layer):
 def test_callers_on_many_threads_get_their_own_answers(chat):
     with ThreadPoolExecutor(7) as pool:
         assert list(pool.map(chat, ITEMS * 3)) == [chat(item) for item in ITEMS] * 3
+
+
+@both_paths
+def test_a_lone_item_gets_a_second_try_with_the_caches_freed(chat, in_a_layer):
+    expected, failures = chat(ITEMS[0]), [MemoryError()]
+
+    def fail_once(hidden):
+        if failures:
+            raise failures.pop()
+
+    in_a_layer(fail_once)
+    assert chat(ITEMS[0]) == expected
+
+
+@both_paths
+def test_a_broken_device_gives_errors_and_no_hang(chat, in_a_layer, monkeypatch):
+    def broken(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    in_a_layer(broken)
+    monkeypatch.setattr(chat._service.engine.runner, "reset", broken)
+    assert [list(reply) for reply in chat(ITEMS)] == [["error"]] * len(ITEMS)

@@ -107,3 +107,13 @@ def test_rows_of_one_batch_have_their_own_schemas(handler):
 def test_a_schema_that_cannot_be_enforced_is_refused(handler, options):
     with pytest.raises(InputError, match="schema"):
         handler("qwen2_vl")({"prompt": "a", **options})
+
+
+def test_a_neutral_top_p_does_not_ask_to_sample_and_a_frozen_config_does_not_mute_one(handler):
+    def texts(build, top_p):
+        return {
+            content_of(handler(build)({"prompt": "a", "top_p": top_p, "seed": seed})) for seed in range(3)
+        }
+
+    assert len(texts("qwen2_vl", 1)) == 1
+    assert len(texts("qwen2_5_vl", 0.95)) == 3

@@ -93,3 +93,23 @@ def test_every_page_of_a_document_is_shown(handler):
 def test_audio_is_refused_not_dropped(handler, kind):
     with pytest.raises(InputError, match=r"content\[0\]: this model cannot use audio"):
         handler("qwen2_vl")({"messages": [user({"type": kind, kind: b64(wav(sound()))}, "?")]})
+
+
+def test_text_that_the_template_leaves_out_is_an_error(handler, monkeypatch):
+    processor = handler("qwen3_vl")._service.engine.model.processor
+    first_system_only = "{% for turn in messages if turn == messages[0] or turn.role != 'system' %}"
+    monkeypatch.setattr(
+        processor,
+        "chat_template",
+        processor.chat_template.replace("{% for turn in messages %}", first_system_only),
+    )
+    turns = [{"role": "system", "content": "One"}, {"role": "developer", "content": "Two"}, user("?")]
+    with pytest.raises(InputError, match="leaves out a system turn"):
+        handler("qwen3_vl")({"messages": turns})
+
+
+def test_media_in_a_dummy_inputs_are_named(handler):
+    assert (
+        "'image'"
+        in handler("qwen2_vl")({"inputs": {"image": picture()}, "messages": [user("?")]})["warnings"][0]
+    )

@@ -133,3 +133,22 @@ def test_doctags_become_markdown():
     assert doctags_to_markdown(f"<doctag><text>{at}Cut sho") == ("Cut sho", True)
     assert doctags_to_markdown(f"{at}No tags") == ("No tags", True)
     assert doctags_to_markdown(f"<text>{at}Kept</text> stray")[1] is False
+    assert doctags_to_markdown(f"<otsl>{at}<fcel><fcel><nl><ched></otsl>") == ("", False)
+
+
+def test_only_a_temperature_makes_it_sample(handler):
+    for options in ({"top_p": 1}, {"top_p": 0.9, "top_k": 40}):
+        assert handler(GLM)({"inputs": PAGES[0], **options}) == handler(GLM)({"inputs": PAGES[0]})
+
+
+def test_slow_pages_are_finished_before_all_the_others_are_begun(handler, monkeypatch):
+    ocr = handler(GLM, cache_mb=0)
+    runner, at_once = ocr._service.engine.runner, []
+    decode = runner._decode
+    monkeypatch.setattr(runner, "_decode", lambda: (at_once.append(len(runner.active)), decode()))
+    batched = ocr({"inputs": document(PAGES)})
+    assert max(at_once) == 3
+    at_once.clear()
+    monkeypatch.setattr(runner, "patience", 0)
+    assert ocr({"inputs": document(PAGES)}) == batched
+    assert max(at_once) == 1

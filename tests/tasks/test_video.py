@@ -6,6 +6,7 @@ from qwen_vl_utils import smart_resize
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import pil_to_tensor, resize
 
+from mmhandlers import InputError
 from tests.inputs import b64, movie, picture, user
 from tests.spy import inputs_for, text_for
 
@@ -74,3 +75,14 @@ def test_other_models_see_timed_frames(handler, build):
         "2.7",
         "4.0",
     ]
+
+
+def test_a_stretch_of_a_video(handler):
+    assert handler("qwen2_vl")(body(video_start=1, video_end=2.5))["given"]["videos"][0]["times"] == [
+        1,
+        1.5,
+        2,
+        2.5,
+    ]
+    with pytest.raises(InputError, match=r"lasts 4\.10 s"):
+        handler("qwen2_vl")(body(video_start=9))
