@@ -31,7 +31,7 @@ class Service:
         if location and folder is None:
             overrides = {"model_id": location, **overrides}
         self.settings = settings = load_settings(folder, **overrides)
-        task_type, files = choose_task_and_weights(folder, _with_described_model(folder, settings))
+        task_type, files = choose_task_and_weights(folder, with_described_model(folder, settings))
         self.engine, where = _start_engine(task_type, files, settings)
         self.task = task_type(self.engine.model, settings)
         self._warm_up()
@@ -64,7 +64,7 @@ class Service:
             raise StartupError(f"{model.source} loaded, but failed its first request. {error}") from error
 
 
-def _with_described_model(folder: Path | None, settings: Settings) -> Settings:
+def with_described_model(folder: Path | None, settings: Settings) -> Settings:
     """With a backend, a folder is the model even though it holds no weights."""
     if not settings.backend_url or settings.model_id or folder is None or holds_weights(folder):
         return settings

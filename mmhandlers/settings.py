@@ -114,7 +114,7 @@ def load_settings(folder: Path | None, **overrides: Any) -> Settings:
     if unprefixed["task"].lower() == "custom":  # what the host's successor sets for every custom handler
         del unprefixed["task"]
     values = {
-        **(_read_file(folder / SETTINGS_FILE) if folder else {}),
+        **(read_settings_file(folder / SETTINGS_FILE) if folder else {}),
         **{name: value for name, value in unprefixed.items() if value},
         **EnvSettingsSource(Settings)(),
         **{name: value for name, value in overrides.items() if value is not None},
@@ -130,7 +130,7 @@ def load_settings(folder: Path | None, **overrides: Any) -> Settings:
         raise StartupError(" ".join(problems)) from None
 
 
-def _read_file(path: Path) -> dict[str, Any]:
+def read_settings_file(path: Path) -> dict[str, Any]:
     if not path.is_file():
         return {}
     try:

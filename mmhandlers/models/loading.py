@@ -64,6 +64,7 @@ class Checkpoint:
             dtype=self.placement.dtype,
             device_map=self._device_map(auto_class),
             weights_only=True,
+            use_kernels=False,  # they are code from the Hub, which needs consent
             output_loading_info=True,
             **self._quantization(),
         )

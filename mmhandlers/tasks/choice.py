@@ -86,8 +86,8 @@ def infer_task(files: ModelFiles) -> str | None:
         return "vl-embedding"
     if (
         tag == "image-text-to-text"
-        or _has_output_layer(base)
         or base.json("generation_config.json").get("do_sample")
+        or _has_output_layer(base)
     ):
         return "vl-chat"
     # Without its own output layer it may be an embedder, or a small chat model with tied weights.
