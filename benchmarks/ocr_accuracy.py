@@ -2,7 +2,8 @@
 
     python -m benchmarks.ocr_accuracy --model ibm-granite/granite-docling-258M article.pdf invoice.pdf
 
-Markdown marks and runs of white space are removed from both sides. Reading order counts.
+Markdown marks and runs of white space are removed from both sides. Reading order counts in the error rate,
+and not in the share of words found.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import html
 import re
 import time
 import unicodedata
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -36,6 +38,13 @@ def edit_distance(first: str, second: str) -> int:
     return int(row[-1])
 
 
+def score(text: str, truth: str) -> str:
+    text, truth = plain(text), plain(truth)
+    read, words = (Counter(re.findall(r"\w+", each)) for each in (text, truth))
+    rate, found = edit_distance(text, truth) / len(truth), (read & words).total() / words.total()
+    return f"{len(truth)} characters, {rate:.1%} wrong, {found:.1%} of words found"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -50,12 +59,8 @@ def main() -> None:
         (reply,) = handler({"inputs": file.read_bytes()})
         print(f"{file.name}: {time.perf_counter() - began:.0f} s", *reply.get("warnings", ()))
         for page, source in zip(reply["pages"], pypdfium2.PdfDocument(file), strict=True):
-            truth = plain(source.get_textpage().get_text_bounded())
-            rate = edit_distance(plain(page["text"]), truth) / len(truth)
-            print(
-                f"  page {page['page']}: {len(truth)} characters, {rate:.1%} wrong, {page['finish_reason']}",
-                flush=True,
-            )
+            truth = source.get_textpage().get_text_bounded()
+            print(f"  page {page['page']}: {score(page['text'], truth)}, {page['finish_reason']}", flush=True)
             if options.show:
                 print(page["text"])
 

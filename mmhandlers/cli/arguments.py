@@ -20,6 +20,11 @@ def add_command(
     return parser
 
 
+def add_task_and_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--task", help="default: TASK, else what the model's files say")
+    parser.add_argument("--model", default="", help="a folder or a Hub name; default: the task's own model")
+
+
 def add_pairs(parser: argparse.ArgumentParser, *flags: str, help: str) -> None:
     parser.add_argument(*flags, action="append", default=[], type=_pair, metavar="NAME=VALUE", help=help)
 

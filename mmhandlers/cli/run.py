@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import mmhandlers
+from mmhandlers.cli.arguments import add_command, add_pairs, add_task_and_model
 from mmhandlers.errors import InputError
 
 EXAMPLES = """examples:
@@ -17,31 +18,16 @@ EXAMPLES = """examples:
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser(
-        "run",
-        help="answer one request and print the reply as JSON",
-        description="Answer one request and print the reply as JSON.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
+    parser = add_command(commands, "run", "answer one request and print the reply as JSON", EXAMPLES, execute)
     parser.add_argument(
         "body", nargs="?", help="a file with the JSON body; - or nothing reads standard input"
     )
-    parser.add_argument("--task", help="default: TASK, else what the model's files say")
-    parser.add_argument("--model", default="", help="a folder or a Hub name; default: the task's own model")
+    add_task_and_model(parser)
     parser.add_argument("--image", action="append", help="an image or PDF, as a file or URL; may be repeated")
     parser.add_argument("--audio", help="a recording, as a file or URL")
     parser.add_argument("--video", help="a video, as a file or URL")
     parser.add_argument("--text", help="the prompt, the question, or the text to embed")
-    parser.add_argument(
-        "-o",
-        "--option",
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="a request option, such as max_pixels=262144",
-    )
-    parser.set_defaults(execute=execute)
+    add_pairs(parser, "-o", "--option", help="a request option, such as max_pixels=262144")
 
 
 def execute(arguments: argparse.Namespace) -> int:
@@ -64,19 +50,12 @@ def _body(arguments: argparse.Namespace) -> Any:
     if item and arguments.body:
         raise InputError("Give a JSON body, or --image, --audio, --video and --text, not both.")
     body = {"inputs": item} if item else _read_json(arguments.body or "-")
-    options = dict(_option(text) for text in arguments.option)
+    options = dict(arguments.option)
     if not options:
         return body
     body = body if isinstance(body, dict) else {"inputs": body}
     own = body.get("parameters") or {}
     return body | {"parameters": own | options if isinstance(own, dict) else own}
-
-
-def _option(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise InputError("Invalid --option: write it as NAME=VALUE, such as max_new_tokens=64.")
-    return name.strip().replace("-", "_"), value
 
 
 def _media(name: str) -> str | bytes:

@@ -4,6 +4,7 @@ import argparse
 from importlib.util import find_spec
 from typing import Any
 
+from mmhandlers.cli.arguments import add_command, add_task_and_model
 from mmhandlers.errors import StartupError
 from mmhandlers.stack import check_stack
 
@@ -16,28 +17,21 @@ EXTRA = ("prometheus_client", "python_multipart", "starlette", "uvicorn")
 
 
 def add_to(commands: Any) -> None:
-    parser = commands.add_parser(
-        "serve",
-        help="serve a model over HTTP, with the host's routes and OpenAI's",
-        description="Serve a model over HTTP, with the host's routes, OpenAI's routes and a playground.",
-        epilog=EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--task", help="default: TASK, else what the model's files say")
-    parser.add_argument("--model", default="", help="a folder or a Hub name; default: the task's own model")
+    summary = "serve a model over HTTP, with the host's routes, OpenAI's routes and a playground"
+    parser = add_command(commands, "serve", summary, EXAMPLES, execute)
+    add_task_and_model(parser)
     parser.add_argument("--host", default="127.0.0.1", help="the address to listen on; default: %(default)s")
     parser.add_argument("--port", type=int, default=8000, help="0 takes a free one; default: %(default)s")
     parser.add_argument(
         "--like-host", action="store_true", help="apply the stricter rules of the Inference Endpoints host"
     )
-    parser.set_defaults(execute=execute)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     if missing := [name for name in EXTRA if find_spec(name) is None]:
         raise StartupError(
             f"The server needs the extra 'server', and {', '.join(missing)} cannot be found. "
-            "Run: pip install 'mmhandlers[server]'"
+            "In the mmhandlers checkout, run: pip install '.[server]'"
         )
     check_stack()
     from mmhandlers.server.running import serve

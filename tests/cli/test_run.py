@@ -55,7 +55,6 @@ def test_a_path_inside_a_body_is_not_read(run, tmp_path):
         ([], b'{"prompt": "caf\xe9"}', "UTF-8"),
         ([], b"[" * 100_000, "nested"),
         (["--text", "a", "body.json"], b"", "not both"),
-        (["--text", "a", "-o", "details"], b"", "NAME=VALUE"),
         (["--text", "a", "--task", "nope"], b"", "Unknown TASK"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
