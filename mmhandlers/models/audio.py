@@ -95,7 +95,7 @@ class Whisper(AudioModel):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint, transformers.AutoModelForSpeechSeq2Seq)
         self.context = self.network.config.max_target_positions - WHISPER_OPENING_TOKENS
-        self.defaults.max_length = None  # or generate() warns of two limits at every request
+        self.defaults.max_length = self.network.config.max_target_positions
 
     def encode(self, job: Job) -> Prompt:
         clips = parts_of(job.messages, Audio)
@@ -121,6 +121,7 @@ class Whisper(AudioModel):
     def generate(self, inputs: Inputs, **controls: Any) -> None:
         # One pass: Whisper's own seeking and retrying would start the controls over.
         controls |= {"force_unique_generate_call": True, "return_timestamps": False, "temperature": 0.0}
+        del controls["max_new_tokens"]  # the rows stop themselves, and a second limit is a warning each time
         if getattr(self.defaults, "is_multilingual", False):
             controls["task"] = "transcribe"
         super().generate(inputs, **controls)

@@ -8,17 +8,20 @@ from mmhandlers.payload.options import Options
 from mmhandlers.settings import Settings
 
 CONTAINERS = (dict, list)
-OBJECTS_PER_ITEM = 16  # on average: turns, parts, and what a part nests
+ENTRIES_PER_ITEM = 16  # on average: its turns, parts and frames
 
 
 def check_body(body: Any, settings: Settings) -> None:
-    level = [body] if isinstance(body, CONTAINERS) else []
-    containers = 0
+    most = ENTRIES_PER_ITEM * max(settings.max_items, settings.max_files)
+    level: list[Any] = [body] if isinstance(body, CONTAINERS) else []
+    entries = 0
     for _ in range(settings.max_json_depth):
-        containers += len(level)
-        if containers > OBJECTS_PER_ITEM * max(settings.max_items, settings.max_files):
+        # Too long to be a batch, so nothing will look for containers inside it.
+        level = [each for each in level if not (_is_numbers(each) and len(each) > settings.max_items)]
+        entries += sum(len(each) for each in level if isinstance(each, list) and not _is_numbers(each))
+        if max(entries, len(level)) > most:
             raise LimitError(
-                "The body holds too many objects and lists. Send fewer items, turns and parts, "
+                f"The body's lists hold more than {most} entries. Send fewer items, turns and files, "
                 "or raise MMHANDLERS_MAX_ITEMS."
             )
         children = (parent.values() if isinstance(parent, dict) else parent for parent in level)
@@ -28,6 +31,11 @@ def check_body(body: Any, settings: Settings) -> None:
             f"The body is nested more than {settings.max_json_depth} levels deep. "
             "Flatten it, or raise MMHANDLERS_MAX_JSON_DEPTH."
         )
+
+
+def _is_numbers(value: Any) -> bool:
+    """Bare audio, which has its own limit."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], int | float)
 
 
 def check_item_count(count: int, field: str, settings: Settings) -> None:

@@ -149,9 +149,15 @@ def test_text_is_limited_over_the_whole_request():
     assert [type(each) for each in items] == [Item, LimitError, Item]
 
 
-def test_a_huge_conversation_is_refused_before_it_is_read():
-    with pytest.raises(LimitError, match="too many objects"):
-        item({"messages": [{"role": "unread"}] * 100_000})
+@pytest.mark.parametrize("body", [{"messages": [{"role": "unread"}] * 100_000}, {"image": ["a"] * 100_000}])
+def test_a_huge_list_is_refused_before_it_is_read(body):
+    with pytest.raises(LimitError, match="entries"):
+        item(body)
+
+
+def test_bare_samples_are_not_entries():
+    batch = read([{"audio": [0.0] * 1000}] * 100 + [{"audio": [0.0] * 100_000}])
+    assert [type(each) for each in batch.items] == [Item] * 101
 
 
 def test_a_body_that_holds_itself_is_refused():
