@@ -1,4 +1,4 @@
-"""Whole requests on a tiny model: refusals, fetching side by side, and memory over 2,000 mixed requests.
+"""Whole requests on a tiny model: fetching side by side, memory over time, refusals, long documents.
 
 python -m benchmarks.requests_soak
 """
@@ -120,13 +120,27 @@ def soak(handler) -> None:
     )
 
 
+def long_documents(folder: Path) -> None:
+    builds.glm_ocr(folder)
+    handler = EndpointHandler(folder, cache_mb=0)
+    for count in (40, 400):
+        pdf = document([picture(page, (85, 110)) for page in range(count)], "PDF", resolution=40)
+        with Peak() as peak:
+            began = time.perf_counter()
+            (reply,) = handler({"inputs": pdf, "max_new_tokens": 1})
+        print(
+            f"{len(reply['pages'])} pages: {time.perf_counter() - began:.1f} s, {peak.most / 1e6:.0f} MB in all"
+        )
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        builds.qwen2_vl(Path(folder))
-        handler = EndpointHandler(folder, cache_mb=32, allowed_media_hosts="127.0.0.1")
+        builds.qwen2_vl(Path(folder, "chat"))
+        handler = EndpointHandler(Path(folder, "chat"), cache_mb=32, allowed_media_hosts="127.0.0.1")
         slow_urls(handler)
         soak(handler)
         refusals(handler)
+        long_documents(Path(folder, "ocr"))
 
 
 if __name__ == "__main__":

@@ -58,6 +58,7 @@ class Settings(BaseSettings):
     fast_path: bool = True
     narrow_weights: bool = True
     cuda_graphs: bool = True
+    jpeg_draft: bool = False
 
     backend_url: str | None = None
     backend_api_key: SecretStr | None = None

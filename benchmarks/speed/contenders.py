@@ -32,7 +32,7 @@ class Plain:
         loader = tf.Qwen2AudioForConditionalGeneration if self.is_audio else tf.AutoModelForImageTextToText
         dtype = torch.float32 if device == "cpu" else torch.bfloat16
         self.model = (tf.AutoModel if task == "embed" else loader).from_pretrained(
-            source, dtype=dtype, device_map=device
+            source, dtype=dtype, device_map=device, use_kernels=False
         )
         self.sizing = {"size": {"longest_edge": ONE_TILE}} if "SmolVLM" in source else {}
 

@@ -9,7 +9,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 import mmhandlers
-from mmhandlers.cli.arguments import add_command, add_pairs, at_least, path
+from mmhandlers.cli.arguments import add_command, add_pairs, add_task_and_model, at_least, path
 from mmhandlers.errors import InputError
 
 EXAMPLES = """examples:
@@ -30,8 +30,7 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument("--out", type=path, required=True, help="the JSON Lines file of results")
     parser.add_argument("--npy", type=path, help="also write the embeddings, one row for each line of --out")
-    parser.add_argument("--task", help="default: TASK, else what the model's files say")
-    parser.add_argument("--model", default="", help="a folder or a Hub name; default: the task's own model")
+    add_task_and_model(parser)
     parser.add_argument("--url", help="a deployed endpoint, in place of a local model")
     parser.add_argument(
         "--token",

@@ -1,6 +1,7 @@
 """Open and decode image files with Pillow."""
 
 import io
+import math
 import struct
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -87,9 +88,14 @@ def tiff_pages(image: TiffImagePlugin.TiffImageFile, budget: Budget) -> Iterator
         image.seek(image.tell() + 1)
 
 
-def decode_bitmap(data: bytes, budget: Budget, page: TiffPage | None = None) -> Image.Image:
+def decode_bitmap(
+    data: bytes, budget: Budget, page: TiffPage | None = None, enough_pixels: int | None = None
+) -> Image.Image:
     """Decode an image file, or one page of a TIFF, to upright RGB."""
     image = open_page(data, budget, page)
+    if enough_pixels and budget.settings.jpeg_draft:  # only JPEG can be decoded at a half, quarter or eighth
+        scale = math.sqrt(enough_pixels / (image.width * image.height))
+        image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
     layout = _layout(image)
     if layout in KEY_SCALES and "transparency" in image.info:  # Pillow scales the pixels but not the key
         image.info["transparency"] = image.info["transparency"] % 256 * KEY_SCALES[layout]

@@ -35,7 +35,7 @@ class Document:
     _charges: list[tuple[Resource, int]]
 
     def render(self, number: int, max_pixels: int | None = None) -> Image.Image:
-        """One page as upright RGB over white. `max_pixels` bounds a PDF page; bitmaps keep their size."""
+        """One page as upright RGB over white. `max_pixels` bounds a PDF page, and a JPEG draft."""
         if not 1 <= number <= self.page_count:
             raise _no_such_page(number, self.page_count)
         self._budget.check_time()
@@ -58,7 +58,7 @@ def open_document(
         if isinstance(data, Image.Image):
             if data.format == "TIFF" and getattr(data, "is_animated", False):
                 raise MediaError("a PIL image shows one page of a multi-page TIFF. Send the file's bytes.")
-            return _single(data, partial(_from_pil, data), pages, budget)
+            return _single(data, lambda _: _from_pil(data), pages, budget)
         if is_pdf(data):
             count = pdf.count_pages(data, password, budget)
             draw = partial(pdf.render_page, data, password, budget)
@@ -66,7 +66,7 @@ def open_document(
         image = bitmaps.open_bitmap(data, budget)
         if isinstance(image, TiffImageFile):
             return _open_tiff(data, image, pages, budget)
-        return _single(image, partial(bitmaps.decode_bitmap, data, budget), pages, budget)
+        return _single(image, partial(bitmaps.decode_bitmap, data, budget, None), pages, budget)
 
 
 def select_pages(pages: str | None, count: int, budget: Budget) -> tuple[int, ...]:
@@ -91,7 +91,7 @@ def select_pages(pages: str | None, count: int, budget: Budget) -> tuple[int, ..
 
 
 def _single(
-    image: Image.Image, decode: Callable[[], Image.Image], pages: str | None, budget: Budget
+    image: Image.Image, decode: Callable[[int | None], Image.Image], pages: str | None, budget: Budget
 ) -> Document:
     numbers = select_pages(pages, 1, budget)
     if not image.width or not image.height:
@@ -101,7 +101,9 @@ def _single(
         animated = image.format in ANIMATED_FORMATS and bool(getattr(image, "is_animated", False))
     pixels = image.width * image.height
     budget.spend("pixels", pixels)
-    return Document(numbers, 1, False, animated, lambda *_: decode(), budget, [("pixels", pixels)])
+    return Document(
+        numbers, 1, False, animated, lambda _, pixels: decode(pixels), budget, [("pixels", pixels)]
+    )
 
 
 def _paged(

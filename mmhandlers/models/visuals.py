@@ -35,10 +35,16 @@ class VisualFitter:
         sizing = _capped(picture.sizing, cap)
         if (image := self.cache.get((picture.identity, sizing))) is None:
             with naming(picture.field):
-                image = self.sizer.fit(picture.render(sizing.max_pixels), sizing)
+                image = self.sizer.fit(picture.render(self._enough(picture, sizing)), sizing)
             if picture.identity:
                 self.cache.put((picture.identity, sizing), image, 4 * image.width * image.height)
         return image
+
+    def _enough(self, picture: Picture, sizing: Sizing) -> int | None:
+        """How many pixels need to be decoded."""
+        if sizing.max_side and not picture.page:  # a page is rendered whole, and then shrunk like any image
+            return _capped(sizing, sizing.max_side**2).max_pixels
+        return sizing.max_pixels
 
     def fit(self, pictures: Sequence[Picture], clips: Sequence[QwenClip], room: int) -> Visuals:
         """`room` is the number of tokens that they may take."""

@@ -141,6 +141,7 @@ class EmbeddingTask(Task):
             "max_image_side": self._max_side(options),
             "max_pixels": options.max_pixels,
             "pdf_dpi": self.settings.pdf_dpi,
+            "jpeg_draft": self.settings.jpeg_draft,
             "dimension": dimension,
             "normalize": options.normalize,
         }

@@ -14,7 +14,19 @@ from mmhandlers.engine.narrow import NarrowLinear
 from mmhandlers.engine.packed import PackedRunner
 from mmhandlers.engine.plain import PlainRunner
 from mmhandlers.models.decoder import Decoder
-from tests.inputs import b64, content_of, edit_json, image_part, one_request, picture, sound, uri, user, wav
+from tests.inputs import (
+    b64,
+    content_of,
+    edit_json,
+    image_part,
+    one_request,
+    picture,
+    saved,
+    sound,
+    uri,
+    user,
+    wav,
+)
 
 BUILDS = [
     "qwen2_vl",
@@ -169,3 +181,11 @@ def test_a_model_that_does_not_fit_takes_the_plain_path(tiny_copy, handler):
     edit_json(folder / "generation_config.json", lambda config: config.update(no_repeat_ngram_size=3))
     for each in (EndpointHandler(folder), handler("llava")):
         assert type(each._service.engine.runner) is PlainRunner
+
+
+def test_jpeg_drafts_are_off_unless_asked_for_and_then_close(handler):
+    body = {"image": saved(picture(0, (2000, 1500)), "JPEG"), "max_image_side": 256, "details": True}
+    exact, draft = (handler("qwen3_vl_embedding", jpeg_draft=on)(body) for on in (False, True))
+    assert handler("qwen3_vl_embedding")(body)["fingerprint"] == exact["fingerprint"] != draft["fingerprint"]
+    assert exact["given"] == draft["given"]
+    assert 0.99 < torch.tensor(exact["embedding"]) @ torch.tensor(draft["embedding"]) < 0.999999

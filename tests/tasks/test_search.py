@@ -100,7 +100,7 @@ def test_the_fingerprint_follows_what_changes_vectors(handler):
 
 def test_a_fingerprint_stays_the_same_between_releases(handler, monkeypatch):
     monkeypatch.setitem(vars(handler(QWEN)._service.task), "_weights_digest", "weights")
-    assert handler(QWEN)({"text": "a", "details": True})["fingerprint"] == "29c7c68c20a60c56"
+    assert handler(QWEN)({"text": "a", "details": True})["fingerprint"] == "18f16cb1d3491dd1"
 
 
 def test_ranking_by_cosine(handler):
