@@ -128,9 +128,8 @@ def long_documents(folder: Path) -> None:
         with Peak() as peak:
             began = time.perf_counter()
             (reply,) = handler({"inputs": pdf, "max_new_tokens": 1})
-        print(
-            f"{len(reply['pages'])} pages: {time.perf_counter() - began:.1f} s, {peak.most / 1e6:.0f} MB in all"
-        )
+        seconds = time.perf_counter() - began
+        print(f"{len(reply['pages'])} pages: {seconds:.1f} s, {peak.most / 1e6:.0f} MB in all")
 
 
 def main() -> None:
