@@ -92,5 +92,5 @@ def test_a_port_in_use_is_named():
 
 def test_the_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "uvicorn", None)
-    with pytest.raises(StartupError, match=r"uvicorn cannot be found.*mmhandlers\[server\]"):
+    with pytest.raises(StartupError, match=r"uvicorn cannot be found.*\.\[server\]"):
         execute("--port", "0")
