@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from mmhandlers.ahead import map_ahead
+from mmhandlers.ahead import map_ahead, on_a_passing_thread
 from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import DeadlineError, InputError, LimitError, MMHandlersError
 from mmhandlers.failures import settled
@@ -131,7 +131,9 @@ class Run:
     def _encode(self, job: tuple[_Work, int]) -> tuple[_Work, int, Prompt | MMHandlersError]:
         work, index = job
         began = time.perf_counter()
-        prompt = self._attempt(self._check_time) or self._attempt(self.task.model.encode, work.jobs[index])
+        prompt = self._attempt(self._check_time) or on_a_passing_thread(
+            self._attempt, self.task.model.encode, work.jobs[index]
+        )
         if isinstance(prompt, LimitError):  # a decoder that ran out of time says so in its own way
             prompt = self._attempt(self._check_time) or prompt
         work.media_seconds += time.perf_counter() - began

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, cast
 
+from mmhandlers.ahead import on_a_passing_thread
 from mmhandlers.backend.connect import connect
 from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import MMHandlersError, StartupError
@@ -32,7 +33,7 @@ class Service:
             overrides = {"model_id": location, **overrides}
         self.settings = settings = load_settings(folder, **overrides)
         task_type, files = choose_task_and_weights(folder, with_described_model(folder, settings))
-        self.engine, where = _start_engine(task_type, files, settings)
+        self.engine, where = on_a_passing_thread(_start_engine, task_type, files, settings)
         self.task = task_type(self.engine.model, settings)
         self._warm_up()
         logger.info(
@@ -59,7 +60,7 @@ class Service:
         """A model that cannot answer must fail now, not at a user's first request."""
         model = self.engine.model
         try:
-            self.engine.warm_up([model.encode(job) for job in model.warm_up_jobs()])
+            self.engine.warm_up([on_a_passing_thread(model.encode, job) for job in model.warm_up_jobs()])
         except MMHandlersError as error:
             raise StartupError(f"{model.source} loaded, but failed its first request. {error}") from error
 

@@ -16,9 +16,11 @@ class NarrowLinear(nn.Module):
         super().__init__()
         bias = None if linear.bias is None else linear.bias.detach()
         self.packed = torch.ops.quantized.linear_prepack_fp16(linear.weight.detach(), bias)
+        # The usual entry searches its arguments for tracing stand-ins, a quarter of a small model's step.
+        self._multiply = torch.ops.quantized.linear_dynamic_fp16.op
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return torch.ops.quantized.linear_dynamic_fp16.default(inputs, self.packed)
+        return self._multiply(inputs, self.packed)
 
 
 def narrow_weights(network: nn.Module) -> None:
