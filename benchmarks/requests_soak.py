@@ -123,7 +123,7 @@ def soak(handler) -> None:
 def long_documents(folder: Path) -> None:
     builds.glm_ocr(folder)
     handler = EndpointHandler(folder, cache_mb=0)
-    for count in (40, 400):
+    for count in (40, 200, 400):
         pdf = document([picture(page, (85, 110)) for page in range(count)], "PDF", resolution=40)
         with Peak() as peak:
             began = time.perf_counter()
