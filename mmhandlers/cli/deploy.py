@@ -101,6 +101,6 @@ def _try_out(url: str, token: Any, request: dict[str, Any]) -> None:
         raise StartupError(f"The endpoint at {url} is running, but failed a test request. {problem}")
     print(f"It answered a test request: {shortened(reply)}\n")
     print(
-        f'curl {shlex.quote(url)} -H "Authorization: Bearer $HF_TOKEN" -H "Content-Type: application/json" '
-        f"-d {shlex.quote(json.dumps(request))}"
+        f'curl {shlex.quote(url)} -H "Authorization: Bearer $(hf auth token)" '
+        f'-H "Content-Type: application/json" -d {shlex.quote(json.dumps(request))}'
     )

@@ -4,6 +4,7 @@ import logging
 import os
 from pathlib import Path
 
+from huggingface_hub import HfApi, try_to_load_from_cache
 from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
@@ -22,6 +23,11 @@ logger = logging.getLogger(__name__)
 
 EMBEDDING_INSTRUCTION = "Represent the user's input."  # Qwen3-VL-Embedding's template falls back on it
 EMBEDDING_TAGS = ("feature-extraction", "sentence-similarity", "visual-document-retrieval")
+SINGLE_FILE = "model.safetensors"
+
+
+class UndecidedTask(StartupError):
+    """No task is set, and the model's files do not tell it."""
 
 
 def choose_task_and_weights(folder: Path | None, settings: Settings) -> tuple[type[Task], ModelFiles]:
@@ -35,7 +41,7 @@ def choose_task_and_weights(folder: Path | None, settings: Settings) -> tuple[ty
                 if files
                 else "There is no model to tell it from"
             )
-            raise StartupError(f"TASK is not set. {cause}, so set TASK to one of {task_names()}.")
+            raise UndecidedTask(f"TASK is not set. {cause}, so set TASK to one of {task_names()}.")
         logger.info("TASK is not set; the model's files say %s.", name)
         task = find_task(name, folder)
     if files is None:
@@ -95,8 +101,21 @@ def infer_task(files: ModelFiles) -> str | None:
 
 
 def _has_output_layer(files: ModelFiles) -> bool:
-    names = list(files.json(INDEX_FILE).get("weight_map", ()))
-    if not names and (path := files.path("model.safetensors")):
-        with loading(str(path)), safe_open(path, "numpy") as weights:
-            names = weights.keys()
+    names = files.json(INDEX_FILE).get("weight_map") or _names_in_single_file(files)
     return any("lm_head" in name for name in names)
+
+
+def _names_in_single_file(files: ModelFiles) -> list[str]:
+    path = files.path(SINGLE_FILE) if files.folder else try_to_load_from_cache(files.source, SINGLE_FILE)
+    if isinstance(path, str | Path):
+        with loading(str(path)), safe_open(path, "numpy") as weights:
+            return weights.keys()
+    if files.folder:
+        return []
+    try:
+        return list(HfApi().parse_safetensors_file_metadata(files.source, SINGLE_FILE).tensors)
+    except Exception as error:  # no such file, or no network: the task is then asked for
+        logger.info(
+            "Could not read the header of %s in %s (%s).", SINGLE_FILE, files.source, type(error).__name__
+        )
+        return []

@@ -11,7 +11,7 @@ from mmhandlers import EndpointHandler
 TOKEN, USER = "hf_made_up_for_tests", "me"
 REPO = r"([\w.-]+/[\w.-]+)"
 WHEN = "2026-01-01T00:00:00.000Z"
-PRICES = {"nvidia-t4": 0.5, "nvidia-l4": 0.8}
+PRICES = {("nvidia-t4", "x1"): 0.5, ("nvidia-l4", "x1"): 0.8, ("nvidia-l4", "x4"): 3.8}
 
 
 def sha(content):
@@ -116,7 +116,7 @@ class Hub:
 
     def hardware(self, body):
         common = {
-            **{"accelerator": "gpu", "instanceSize": "x1", "architecture": "", "numAccelerators": 1},
+            **{"accelerator": "gpu", "architecture": "", "numAccelerators": 1},
             **{
                 "memoryGb": 30,
                 "status": "available",
@@ -127,7 +127,8 @@ class Hub:
             "quota": {"maxAccelerators": 4, "usedAccelerators": 0},
         }
         offers = [
-            common | {"id": kind, "instanceType": kind, "pricePerHour": PRICES[kind]} for kind in PRICES
+            common | {"id": kind, "instanceType": kind, "instanceSize": size, "pricePerHour": price}
+            for (kind, size), price in PRICES.items()
         ]
         regions = [{"name": "us-east-1", "computes": offers}]
         return 200, {"computes": offers, "vendors": [{"name": "aws", "regions": regions}]}

@@ -113,6 +113,12 @@ def test_files_options_and_row_numbers(echo, tmp_path):
     assert status == 1 and "b.png is missing" in third["error"] and "row 3" in printed
 
 
+def test_a_rows_own_option_wins_wherever_it_stands(echo):
+    rows = [{"text": "a", "parameters": {"max_new_tokens": 1}}, {"text": "b", "max_tokens": 2}]
+    echo.run("\n".join(map(json.dumps, [*rows, {"text": "c"}])), "-o", "max_new_tokens=9", name="in.jsonl")
+    assert [row["sent"] for row in results(echo.out)] == [*rows, {"text": "c", "max_new_tokens": "9"}]
+
+
 def test_a_folders_files_are_told_by_content(echo, tmp_path):
     files = {
         "a.jpg": document([picture(), picture(1)], "PDF"),
@@ -208,6 +214,16 @@ def test_a_row_that_ran_out_of_a_shared_limit_is_tried_alone(echo):
     echo.before = lambda items: len(items) > 1 and (200, [{"error": "Out of time"}] * len(items))
     assert echo.run(catalogue(3))[0] == 0
     assert [len(items) for items in echo.requests] == [3, 1, 1, 1]
+
+
+@pytest.mark.parametrize("gap", [{"remaining_pages": "2-3"}, {"pages": [{"page": 2, "error": "No memory."}]}])
+def test_a_document_that_lacks_pages_is_a_failed_row(echo, gap):
+    echo.before = lambda items: (200, [{"generated_text": "one", **gap}] * len(items))
+    assert echo.run(catalogue(1))[0] == 1
+    (row,) = results(echo.out)
+    assert row["generated_text"] == "one" and " 2" in row["error"]
+    echo.before = lambda items: None
+    assert echo.run(catalogue(1), "--retry-failed")[0] == 0
 
 
 def test_the_hub_token_is_for_the_hubs_endpoints_only(monkeypatch):

@@ -19,6 +19,7 @@ MODEL, NAME = "org/Tiny_VL", "me/tiny-vl-endpoint"
 @pytest.fixture(scope="module")
 def confined(tmp_path_factory):
     hub = Hub()
+    hub.home = tmp_path_factory.mktemp("hf")
     with serving(hub) as hub.url:
         kept = {
             name: value
@@ -32,7 +33,7 @@ def confined(tmp_path_factory):
                 ("HF_HUB_DISABLE_XET", "HF_HUB_DISABLE_TELEMETRY", "HF_HUB_DISABLE_PROGRESS_BARS"), "1"
             ),
             "HF_TOKEN": TOKEN,
-            "HF_HOME": str(tmp_path_factory.mktemp("hf")),
+            "HF_HOME": str(hub.home),
         }
         with subprocess.Popen(
             [sys.executable, "-m", "tests.cli.confined"],
@@ -79,7 +80,9 @@ def test_a_copy_is_deployed_and_answers_the_curl_line(hub):
     assert endpoint["model"]["revision"] == hub.head(NAME)
     assert endpoint["compute"]["scaling"] == {"minReplica": 0, "maxReplica": 1, "scaleToZeroTimeout": 15}
     assert (endpoint["compute"].get("geoRegion") or endpoint["provider"]["region"]) in ("us", "us-east-1")
-    _, url, _, first, _, second, _, body = shlex.split(printed.splitlines()[-1].replace("$HF_TOKEN", TOKEN))
+    _, url, _, first, _, second, _, body = shlex.split(
+        printed.splitlines()[-1].replace("$(hf auth token)", TOKEN)
+    )
     reply = requests.post(url, body, headers=dict(header.split(": ") for header in (first, second)))
     assert list(reply.json()) == ["output"]
 
@@ -101,6 +104,30 @@ def test_a_second_run_updates_the_same_endpoint(hub):
     files = hub.repos[NAME]
     assert json.loads(files["mmhandlers.json"]) == {"task": "vl-chat", "max_pixels": 5000, "pdf_dpi": 100}
     assert files["requirements.txt"].endswith(b"einops\n") and "mmhandlers/gone.py" not in files
+
+
+def test_a_second_run_may_repeat_its_options(hub):
+    options = ("--region", "eu", "--public", "--instance-type", "nvidia-l4")
+    deploy(hub, *options, "--instance-size", "x4")
+    assert "keeps the weights" in deploy(hub, *options)
+    assert hub.endpoints[NAME]["compute"]["instanceSize"] == "x4"
+    assert "cannot change" in hub.run("deploy", MODEL, "--region", "us", "--yes")[1]
+
+
+def test_a_link_to_another_model_needs_the_name(hub, tiny):
+    hub.add("other/Tiny_VL", tiny("qwen2_vl"))
+    deploy(hub, "--link")
+    hub.writes.clear()
+    assert f"links to {MODEL}" in hub.run("deploy", "other/Tiny_VL", "--link", "--yes")[1]
+    assert hub.writes == []
+    deploy(hub, "--link", "--name", NAME[3:], model="other/Tiny_VL")
+
+
+def test_the_task_is_told_without_downloading_the_weights(hub, tiny, tmp_path):
+    hub.add("org/plain", tiny("qwen2_vl"))
+    hub.repos["org/plain"] |= {"generation_config.json": b"{}", "README.md": b""}
+    assert "for vl-chat" in hub.run("pack", tmp_path / "small", "--model", "org/plain")[1]
+    assert not list(hub.home.glob("hub/models--org--plain/snapshots/*/model.safetensors"))
 
 
 @pytest.mark.parametrize(
@@ -141,6 +168,17 @@ def test_a_packed_folder_is_uploaded_without_its_hidden_files(hub, tiny_copy):
     deploy(hub, model=folder)
     assert ".env" not in hub.repos["me/glm-ocr-endpoint"]
     assert hub.run("doctor", hub.checkout("me/glm-ocr-endpoint"))[0] == 0
+
+
+def test_the_repo_holds_the_folder_that_was_checked(hub, tiny_copy):
+    folder = tiny_copy("glm_ocr")
+    command("pack", folder)
+    deploy(hub, model=folder)
+    hub.repos["me/glm-ocr-endpoint"]["adapter_config.json"] = b"{}"
+    assert "Replace all the files" in deploy(hub, model=folder)
+    assert "adapter_config.json" not in hub.repos["me/glm-ocr-endpoint"]
+    (folder / "latest").symlink_to(folder / "mmhandlers")
+    assert "latest is a link to a folder" in hub.run("deploy", folder, "--yes")[1]
 
 
 def test_other_repos_and_endpoints_are_left_alone(hub, tiny):

@@ -165,6 +165,7 @@ def test_a_sound_folder_passes(packed, build, task):
         (pin("transformers", "transformers>=5.17,<5.18"), "not the tested ones"),
         (pin("# Add", "torch==2.8.0\ntorchvision==0.23.0"), "download at every start"),
         (pin("llguidance", ""), "JSON schema"),
+        (pin("# Add", "starlette @ https://example.com/starlette.zip"), "not checked"),
     ],
 )
 def test_a_risk_is_a_warning(packed, damage, said):
@@ -190,6 +191,9 @@ def test_an_adapter_is_checked_with_its_base(tiny, tmp_path):
     command("pack", tmp_path, "--task", "vl-chat")
     assert "the host will not have" in faults(tmp_path)
     shutil.copytree(tiny("qwen2_vl"), tmp_path / "base")
+    for local in (tmp_path / "base", f"../{tmp_path.name}/base"):
+        update("adapter_config.json", base_model_name_or_path=str(local))(tmp_path)
+        assert "the host will not have" in faults(tmp_path)
     update("adapter_config.json", base_model_name_or_path="base")(tmp_path)
     assert faults(tmp_path) == ""
     move("adapter_model.safetensors", "adapter_model.bin")(tmp_path)

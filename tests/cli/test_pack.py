@@ -50,6 +50,12 @@ def test_a_doctags_model_gets_docling(tiny_copy):
     assert "docling-core" in pinned(folder)
 
 
+def test_a_reranker_told_by_its_name_stays_one_on_the_host(tiny_copy, tmp_path):
+    folder = tiny_copy("qwen3_vl_embedding").rename(tmp_path / "my-reranker")
+    command("pack", folder)
+    assert settings(folder) == {"task": "vl-embedding", "embedding_recipe": "reranker"}
+
+
 def test_settings_are_typed_kept_and_removed(tmp_path, monkeypatch):
     monkeypatch.setenv("MMHANDLERS_PDF_DPI", "72")
     folder = tmp_path / "new"

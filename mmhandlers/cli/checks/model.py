@@ -51,7 +51,8 @@ class ModelCheck:
     report: Report
 
     def networks(self, task: type[Task], files: ModelFiles) -> list[Network]:
-        self._check_reach(files)
+        if self.settings.model_id and files.folder != self.folder:
+            _check_reach(self.settings.model_id, ModelFiles(str(self.folder)))
         if self.settings.backend_url and (
             self.settings.quantize or task.model_kind not in ("vision", "audio")
         ):
@@ -63,6 +64,7 @@ class ModelCheck:
             return self._projector(files)
         base = files.base()
         if base != files:
+            _check_reach(files.json("adapter_config.json")["base_model_name_or_path"], files)
             read_shapes(files, "adapter_model")
         model_type = self._model_type(base)
         if model_type in transformers.CONFIG_MAPPING:
@@ -74,15 +76,7 @@ class ModelCheck:
         auto_class = AUDIO_TYPES.get(model_type) or AUTO_CLASSES[task.model_kind]
         return [self._network(base, auto_class)]
 
-    def _check_reach(self, files: ModelFiles) -> None:
-        if files.folder and not files.folder.absolute().is_relative_to(self.folder.absolute()):
-            raise StartupError(
-                f"{files.source} is a folder of this machine, which the host will not have. Move it into "
-                f"{self.folder}, or name a model on the Hub."
-            )
-
     def _model_type(self, files: ModelFiles) -> str:
-        self._check_reach(files)
         config = files.json("config.json")
         if not isinstance(config, dict) or not config.get("model_type"):
             cause = "Add the model's own" if files.folder else "Check the name, and that the Hub is in reach"
@@ -153,9 +147,10 @@ class ModelCheck:
             load_projector(checkpoint / WEIGHTS_FILE, spec)
         if (checkpoint / "lora").is_dir():
             read_shapes(ModelFiles(str(checkpoint / "lora")), "adapter_model")
-        within, beside = ModelCheck(root, self.settings, self.report), ModelFiles(str(root)).beside
-        backbone = beside(spec.backbone_id)
-        networks = [within._network(backbone, transformers.AutoModelForCausalLM)]
+        owner = ModelFiles(str(root))
+        _check_reach(spec.backbone_id, owner)
+        backbone = owner.beside(spec.backbone_id)
+        networks = [self._network(backbone, transformers.AutoModelForCausalLM)]
         _check_tokenizer(backbone)
         width = backbone.json("config.json").get("hidden_size", spec.embedding_dim)
         if width != spec.embedding_dim:
@@ -164,9 +159,24 @@ class ModelCheck:
                 f"{width}. Check 'model_id' in the spec."
             )
         if spec.encoder == "hf":
-            networks.append(within._network(beside(spec.encoder_id), transformers.AutoModel))
-            self._checkpoint(beside(spec.encoder_id)).processor(transformers.AutoImageProcessor)
+            _check_reach(spec.encoder_id, owner)
+            encoder = owner.beside(spec.encoder_id)
+            networks.append(self._network(encoder, transformers.AutoModel))
+            self._checkpoint(encoder).processor(transformers.AutoImageProcessor)
         return networks
+
+
+def _check_reach(name: str, owner: ModelFiles) -> None:
+    """The model that `owner` names must be on the Hub, or at a path that moves with `owner`'s folder."""
+    found, path = owner.beside(name).folder, Path(name)
+    moves = (
+        owner.folder and not path.is_absolute() and ".." not in path.parts and found == owner.folder / path
+    )
+    if found and not moves:
+        raise StartupError(
+            f"{name} is a path of this machine, which the host will not have. Put that model inside "
+            f"{owner.source} and name it by its path from there, or name a model on the Hub."
+        )
 
 
 def _check_fit(task: type[Task], model_type: str, source: str) -> None:

@@ -49,14 +49,12 @@ def read_pins(text: str, report: Report) -> Pins:
         line = re.sub(r"(^|\s)(#|--hash).*", "", line).strip()
         if not line or line.startswith(("-f", "--")):
             continue
+        if is_unchecked := line.startswith("-") or "/" in line:
+            report.warnings.append(f"{REQUIREMENTS}, line {number}: a path, URL or option is not checked.")
         try:
             wanted = Requirement(line)
         except InvalidRequirement:
-            if line.startswith("-") or "/" in line:
-                report.warnings.append(
-                    f"{REQUIREMENTS}, line {number}: a path, URL or option is not checked."
-                )
-            else:
+            if not is_unchecked:
                 report.faults.append(
                     f"{REQUIREMENTS}, line {number} is not a requirement, so pip would install nothing. "
                     "Write it as name==version."

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,14 @@ from mmhandlers.cli.dropin.manifest import (
 from mmhandlers.cli.dropin.needs import requirements_for
 from mmhandlers.cli.dropin.originals import HANDLER, PACKAGE, REQUIREMENTS, package_files, top_file
 from mmhandlers.errors import InputError, StartupError
+from mmhandlers.models.last_token import is_reranker
 from mmhandlers.settings import SETTINGS_FILE
+from mmhandlers.tasks.choice import UndecidedTask
 from mmhandlers.tasks.registry import BUILT_IN, task_names
+
+
+class InTheWay(InputError):
+    """Files of the user's stand where pack would write."""
 
 
 def pack(folder: Path, changes: Mapping[str, str], force: bool = False) -> dict[str, Any]:
@@ -29,9 +36,7 @@ def pack(folder: Path, changes: Mapping[str, str], force: bool = False) -> dict[
     settings = settings_from(values)
     try:
         task, weights = choose_as_the_host(folder, settings)
-    except StartupError as error:
-        if not str(error).startswith("TASK is not set"):
-            raise
+    except UndecidedTask:
         raise InputError(f"The files do not tell the task. Add --task with one of {task_names()}.") from None
     if changes.get("model_id") and weights.folder == folder:
         raise InputError(
@@ -39,6 +44,10 @@ def pack(folder: Path, changes: Mapping[str, str], force: bool = False) -> dict[
         )
     values |= settings.model_dump(mode="json", include=settings.model_fields_set)
     values["task"] = task.name if task in BUILT_IN.values() else settings.task
+    with suppress(StartupError):  # a model that is out of reach is doctor's to report
+        # Its name may be all that tells a reranker, and the host calls every folder /repository.
+        if task.model_kind == "embedding" and not settings.embedding_recipe and is_reranker(weights):
+            values["embedding_recipe"] = "reranker"
     requirements = requirements_for(task, weights, settings).encode() + b"\n" + OWN_LINES
     if (folder / REQUIREMENTS).is_file():
         requirements += split_own_lines((folder / REQUIREMENTS).read_bytes())[1]
@@ -61,7 +70,7 @@ def _install(folder: Path, files: Mapping[str, bytes], force: bool) -> None:
     ]
     if theirs and not force:
         listed = ", ".join(theirs[:4]) + (f" and {len(theirs) - 4} more" if len(theirs) > 4 else "")
-        raise InputError(
+        raise InTheWay(
             f"These files in {folder} are yours, or were changed after packing: {listed}. Keep a copy of "
             "what you need, then add --force to replace them."
         )

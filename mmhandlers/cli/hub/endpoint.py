@@ -114,20 +114,24 @@ def plan_endpoint(
             f"The endpoint {name} exists, and runs {existing.repository}. Choose another --name."
         )
     is_public = existing.type == "public" if existing else arguments.public
-    if existing and (arguments.region or arguments.public > is_public):
+    if existing and (arguments.region not in (None, _region(existing)) or arguments.public > is_public):
         raise InputError(
-            f"The endpoint {name} exists, and --region and --public are for a new one. Leave them out."
+            f"The endpoint {name} exists, and --region and --public cannot change it. Leave them out."
         )
     compute = existing.raw["compute"] if existing else {}
     scaling = _scaling(arguments, compute.get("scaling", {}))
-    usual = (
-        (compute["instanceType"], compute["instanceSize"])
-        if existing
-        else gpu and (gpu.instance_type, gpu.instance_size)
-    )
-    kind, size = (arguments.instance_type, "x1") if arguments.instance_type or not usual else usual
+    kind = compute.get("instanceType", gpu and gpu.instance_type)
+    size = compute.get("instanceSize", gpu.instance_size if gpu else "x1")
+    if arguments.instance_type not in (None, kind):
+        kind, size = arguments.instance_type, "x1"
     hardware = _offer(api, namespace, kind, arguments.instance_size or size)
     return EndpointPlan(api, repository, existing, hardware, scaling, arguments.region or "us", is_public)
+
+
+def _region(endpoint: InferenceEndpoint) -> str:
+    """As "us" or "eu", whether it was made with that or with a cloud's region, such as eu-west-1."""
+    raw = endpoint.raw
+    return (raw["compute"].get("geoRegion") or (raw.get("provider") or {}).get("region", ""))[:2]
 
 
 def _scaling(arguments: argparse.Namespace, current: dict[str, Any]) -> dict[str, Any]:

@@ -14,14 +14,14 @@ from huggingface_hub.utils import tqdm
 from mmhandlers.cli.dropin.configuration import stored_values
 from mmhandlers.cli.dropin.manifest import MANIFEST
 from mmhandlers.cli.dropin.originals import HANDLER, REQUIREMENTS
-from mmhandlers.cli.dropin.packing import pack
+from mmhandlers.cli.dropin.packing import InTheWay, pack
 from mmhandlers.errors import InputError, StartupError
 from mmhandlers.settings import SETTINGS_FILE
 
 COPIED_FROM = "mmhandlers/copied-from.txt"
 TOP_FILES = (HANDLER, REQUIREMENTS, SETTINGS_FILE)
 NOT_UPLOADED = (".*", "*/.*", "*__pycache__*")  # such as .env
-WEIGHTS = (".safetensors", ".safetensors.index.json", ".pt")
+WEIGHTS = (".safetensors", ".pt")
 COPY_TRIES, COPY_PAUSE_SECONDS = 360, 5
 
 
@@ -35,7 +35,11 @@ class RepositoryPlan:
     is_users_folder: bool = False
 
     def steps(self) -> list[str]:
-        if self.exists:
+        if self.exists and self.copies:
+            first = f"Update the private repo {self.name}. It keeps the weights that it first copied."
+        elif self.exists and self.is_users_folder:
+            first = f"Replace all the files of the private repo {self.name}."
+        elif self.exists:
             first = f"Update the private repo {self.name}."
         elif self.copies:
             first = f"Copy {self.copies} to a new private repo, {self.name}."
@@ -58,14 +62,13 @@ class RepositoryPlan:
             self.api.duplicate_repo(self.copies, self.name, private=True)
         elif not self.exists:
             self.api.create_repo(self.name, private=True)
-        # Weights that the folder no longer has would be loaded in place of its new ones.
-        stale = [f"*{suffix}" for suffix in WEIGHTS if self.is_users_folder]
         commit = self.api.upload_folder(
             repo_id=self.name,
             folder_path=self.folder,
             commit_message="Deploy with mmhandlers",
             ignore_patterns=list(NOT_UPLOADED),
-            delete_patterns=["mmhandlers/*", *stale],
+            # Weights, configs or templates that the folder no longer has could win over its new ones.
+            delete_patterns="*" if self.is_users_folder else "mmhandlers/*",
         )
         if self.copies:
             self._wait_for_copy()
@@ -95,6 +98,7 @@ def plan_repository(api: HfApi, name: str, arguments: argparse.Namespace, scratc
                 "A folder is uploaded as it is. Give --task and --set to `mmhandlers pack`, and leave out "
                 "--link."
             )
+        _refuse_linked_folders(folder)
         held = _held_files(api, name, None, arguments)
         return RepositoryPlan(api, name, folder, held is not None, is_users_folder=True)
     _check_model(api, model, arguments.link)
@@ -104,16 +108,23 @@ def plan_repository(api: HfApi, name: str, arguments: argparse.Namespace, scratc
         (scratch / "mmhandlers").mkdir()
         for file in held & {*TOP_FILES, MANIFEST}:
             shutil.copyfile(api.hf_hub_download(name, file), scratch / file)
+    linked = stored_values(scratch).get("model_id", model)
+    if linked != model and not arguments.name:  # two models can have one default name
+        raise InputError(f"The repo {name} exists, and links to {linked}. Choose another --name.")
     changes = dict(arguments.set) | {"model_id": model} | ({"task": arguments.task} if arguments.task else {})
     try:
         pack(scratch, changes)
-    except InputError as error:
-        if "--force" not in str(error):
-            raise
+    except InTheWay:
         raise InputError(
             f"{HANDLER} or {REQUIREMENTS} was edited in {name}. Deploy a folder, or use another --name."
         ) from None
     return RepositoryPlan(api, name, scratch, held is not None, copies)
+
+
+def _refuse_linked_folders(folder: Path) -> None:
+    for path in folder.rglob("*"):
+        if path.is_symlink() and path.is_dir() and "/." not in f"/{path.relative_to(folder).as_posix()}":
+            raise InputError(f"{path} is a link to a folder, which an upload leaves out. Put a copy there.")
 
 
 def _check_model(api: HfApi, model: str, links: bool) -> None:
@@ -141,10 +152,10 @@ def _held_files(api: HfApi, name: str, copies: str | None, arguments: argparse.N
         problem = "" if is_bare_copy else "was not made by mmhandlers"
     elif origin != copies:
         problem = f"is a copy of {origin}" if origin else f"is not a copy of {copies}"
+    elif arguments.link and any(file.endswith(WEIGHTS) for file in held):
+        problem = "holds weights of its own"
     else:
-        problem = "holds weights of its own" * (
-            arguments.link and any(file.endswith(WEIGHTS) for file in held)
-        )
+        problem = ""
     if problem:
         raise InputError(f"The repo {name} exists, and {problem}. Choose another --name.")
     return held

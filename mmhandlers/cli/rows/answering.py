@@ -28,10 +28,7 @@ class Answerer:
 
     def answer(self, rows: Iterable[Row]) -> Iterator[list[tuple[Row, Reply]]]:
         """A request's worth at a time, in the order of `rows`."""
-        batches = self._batches(rows)
-        if self.concurrency == 1:
-            return map(self._answer, batches)
-        return map_ahead(self._answer, batches, self.concurrency)
+        return map_ahead(self._answer, self._batches(rows), self.concurrency)
 
     def _batches(self, rows: Iterable[Row]) -> Iterator[list[Entry]]:
         batch: list[Entry] = []
@@ -68,7 +65,7 @@ class Answerer:
             return replies
         # Limits on time, pages and bytes are a whole request's, so a row may have failed for its neighbours.
         return [
-            self._replies([item])[0] if "error" in reply or "remaining_pages" in reply else reply
+            self._replies([item])[0] if "error" in reply else reply
             for item, reply in zip(items, replies, strict=True)
         ]
 
@@ -76,9 +73,20 @@ class Answerer:
         replies = self.handler({"inputs": items})
         if isinstance(replies, list) and all(isinstance(reply, dict) for reply in replies):
             if len(replies) == len(items):
-                return replies
+                return [_failed_if_partial(reply) for reply in replies]
             if len(replies) == 1 and "error" in replies[0]:  # how ocr refuses a whole request
                 raise Refused(replies[0]["error"])
         raise InferenceError(
             "The endpoint did not give one object for each row. Check that it runs mmhandlers."
         )
+
+
+def _failed_if_partial(reply: Reply) -> Reply:
+    """A document that lacks pages keeps those it has, but must not pass for done."""
+    if late := reply.get("remaining_pages"):
+        return reply | {"error": f"Time ran out before the pages {late}. Raise MMHANDLERS_REQUEST_TIMEOUT."}
+    pages = reply.get("pages")
+    for page in pages if isinstance(pages, list) else ():
+        if isinstance(page, dict) and "error" in page:
+            return reply | {"error": f"Page {page.get('page')} could not be read. {page['error']}"}
+    return reply

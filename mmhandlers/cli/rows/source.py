@@ -18,6 +18,7 @@ from mmhandlers.errors import InputError
 from mmhandlers.media.sniff import detect_kind
 from mmhandlers.media.sources import MAX_PATH_CHARS
 from mmhandlers.payload.content import CONTENT, MEDIA
+from mmhandlers.payload.request import TOKEN_LIMIT_KEYS
 
 logger = logging.getLogger(__name__)
 
@@ -95,8 +96,16 @@ class Source:
             if len(self.names) < MOST_NAMES:
                 self.names |= dict.fromkeys(fields)
             fields.pop("role", None)  # a list of objects that all have one would be read as a conversation
-            own = {key for keys in CONTENT.values() if fields.keys() & keys for key in keys}
-            yield Row(row_id, where, {name: self.shared[name] for name in self.shared.keys() - own} | fields)
+            yield Row(row_id, where, self._shared_beside(fields) | fields)
+
+    def _shared_beside(self, fields: dict[str, Any]) -> dict[str, str]:
+        """The shared fields that the row lacks, under any of their names, and in its `parameters` too."""
+        parameters = fields.get("parameters")
+        own = {*fields, *(parameters if isinstance(parameters, dict) else ())}
+        own |= {
+            key for keys in (*CONTENT.values(), TOKEN_LIMIT_KEYS) if own.intersection(keys) for key in keys
+        }
+        return {name: value for name, value in self.shared.items() if name not in own}
 
     def item(self, row: Row) -> dict[str, Any]:
         """The row with its files read. They are the user's own, so the guard on paths does not apply."""
