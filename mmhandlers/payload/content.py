@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmhandlers.media.parts import Kind, Part
-from mmhandlers.payload.messages import is_absent, read_reference, read_text
+from mmhandlers.payload.messages import is_absent, is_same, read_reference, read_text
 from mmhandlers.payload.options import Options
 
 # Names for one field. Media come first, in the order in which a short form's prompt holds them.
@@ -37,10 +37,6 @@ def find_content(layers: list[Layer], preferred: tuple[str, ...]) -> tuple[Found
                 ]
                 break
     return found, tuple(warnings)
-
-
-def is_same(one: Any, other: Any) -> bool:
-    return one is other or (isinstance(one, str) and isinstance(other, str) and one == other)
 
 
 def _is_missing(name: str, value: Any) -> bool:

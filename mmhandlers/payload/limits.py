@@ -4,7 +4,7 @@ from typing import Any
 
 from mmhandlers.errors import InputError, LimitError
 from mmhandlers.media.parts import Messages, Reference, Text, parts_of
-from mmhandlers.payload.options import Options
+from mmhandlers.payload.options import Fields, Options
 from mmhandlers.settings import Settings
 
 CONTAINERS = (dict, list)
@@ -67,7 +67,7 @@ class Totals:
         """An item that is refused takes nothing from the others."""
         turns = sum(1 + len(message.parts) for message in messages)  # even an empty one costs tokens
         characters = turns + sum(len(part.text) for part in parts_of(messages, Text))
-        characters += _characters([value for _, value in options])
+        characters += _characters(options)
         files = sum(
             len(part.source) if part.kind == "video" and isinstance(part.source, list) else 1
             for part in parts_of(messages, Reference)
@@ -87,6 +87,11 @@ class Totals:
 
 
 def _characters(value: Any) -> int:
+    """A schema counts too: it becomes a grammar, and may become the prompt."""
+    if isinstance(value, Fields):
+        return sum(_characters(each) for _, each in value)
+    if isinstance(value, dict):
+        value = [*value, *value.values()]
     if isinstance(value, list | tuple):
         return sum(map(_characters, value))
     return len(value) if isinstance(value, str) else 0

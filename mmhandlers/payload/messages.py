@@ -21,7 +21,8 @@ MEDIA_TYPES: dict[str, Kind] = {
     **dict.fromkeys(("file", "file_url", "file_data", "input_file"), "file"),
 }
 ANY_SOURCE_KEYS = ("url", "data", "base64", "path")
-PART_KEYS = {"type", "text", "filename", *MEDIA_TYPES, *ANY_SOURCE_KEYS, *PartOptions.names()}
+SOURCE_KEYS = {*MEDIA_TYPES, *ANY_SOURCE_KEYS, "type", "file_id", "filename", "format", "detail"}
+PART_KEYS = {"text", *SOURCE_KEYS, *PartOptions.names()}
 
 
 def is_conversation(value: Any) -> bool:
@@ -33,6 +34,10 @@ def is_absent(source: Any) -> bool:
     if isinstance(source, str):
         return not source or source.isspace()
     return source is None or (isinstance(source, bytes | list) and not source)
+
+
+def is_same(one: Any, other: Any) -> bool:
+    return one is other or (isinstance(one, str) and isinstance(other, str) and one == other)
 
 
 def read_messages(value: Any, options: MediaOptions) -> Messages:
@@ -48,9 +53,11 @@ def _read_message(turn: Any, field: str, options: MediaOptions) -> Message:
     role = ROLES.get(named.strip().lower()) if isinstance(named, str) else None
     if role is None:
         raise InputError(f"Invalid {field}.role: should be one of {', '.join(ROLES)}.")
-    for key in ("tool_calls", "images", "image", "audio", "video"):
-        if not is_absent(turn.get(key)):
+    given = {key for key in turn if not is_absent(turn[key])}
+    for key in ("tool_calls", "images", *MEDIA_TYPES):
+        if key in given:
             raise InputError(f"Invalid {field}.{key}: only the parts in 'content' can reach the model.")
+    report_unknown(given, {"role", "content"})
     content = turn.get("content")
     if content is None:
         raise InputError(f"Invalid {field}: 'content' is missing; give a string or a list of parts.")
@@ -75,12 +82,14 @@ def _read_part(part: Any, field: str, options: MediaOptions) -> list[Part]:
     else:
         known = "text, image, image_url, video, video_url, audio, audio_url, input_audio, file"
         raise InputError(f"Invalid {field}.type: this kind of part cannot be used; use one of {known}.")
-    if any(MEDIA_TYPES[key] != kind for key in present) or (kind and part.get("text")):
+    foreign = part.get("text") if kind else any(not is_absent(part.get(key)) for key in ANY_SOURCE_KEYS)
+    if foreign or any(MEDIA_TYPES[key] != kind for key in present):
         raise InputError(f"Invalid {field}: it holds two kinds of content; give each a part of its own.")
     if kind is None:
         return [read_text(part.get("text"), f"{field}.text")]
     own = validate(PartOptions, part, f"{field}.")
-    return [read_reference(kind, part, field, own.model_copy(update=_inherited(own, options)))]
+    source = {key: part[key] for key in part.keys() & SOURCE_KEYS}
+    return [read_reference(kind, source, field, own.model_copy(update=_inherited(own, options)))]
 
 
 def _inherited(own: PartOptions, options: MediaOptions) -> dict[str, Any]:
@@ -105,7 +114,11 @@ def read_text(value: Any, field: str) -> Text:
 
 
 def read_reference(kind: Kind, value: Any, field: str, options: MediaOptions) -> Reference:
-    source = _unwrap(kind, value, field)
+    source, *others = _sources(kind, value, field) or [None]
+    if source is None:
+        raise InputError(f"Invalid {field}: it has no source; put base64, a data URI or a URL in '{kind}'.")
+    if not all(is_same(source, other) for other in others):
+        raise InputError(f"Invalid {field}: it holds two different sources; give each a place of its own.")
     if isinstance(source, bytearray | memoryview):
         source = bytes(source)
     if kind == "video" and isinstance(source, list):
@@ -128,13 +141,14 @@ def _source_types(kind: Kind) -> tuple[type, ...]:
     return (str, bytes, *{"image": (Image.Image,), "audio": (list, np.ndarray)}.get(kind, ()))
 
 
-def _unwrap(kind: Kind, value: Any, field: str) -> Any:
+def _sources(kind: Kind, value: Any, field: str) -> list[Any]:
     """Dialects nest the source to different depths, as in image_url.url or input_audio.data."""
+    if not isinstance(value, dict):
+        return [] if is_absent(value) else [value]
+    if value.get("file_id"):
+        raise InputError(f"Invalid {field}: there is no file store for 'file_id'; send the file's data.")
+    if misplaced := [name for name in sorted(PartOptions.names()) if value.get(name) is not None]:
+        raise InputError(f"Invalid {field}: '{misplaced[0]}' is not read inside a source; move it beside it.")
+    report_unknown(value.keys(), SOURCE_KEYS)
     keys = [key for key, its_kind in MEDIA_TYPES.items() if its_kind == kind] + list(ANY_SOURCE_KEYS)
-    while isinstance(value, dict):
-        if value.get("file_id"):
-            raise InputError(f"Invalid {field}: there is no file store for 'file_id'; send the file's data.")
-        value = next((value[key] for key in keys if not is_absent(value.get(key))), None)
-    if is_absent(value):
-        raise InputError(f"Invalid {field}: it has no source; put base64, a data URI or a URL in '{kind}'.")
-    return value
+    return [source for key in keys for source in _sources(kind, value.get(key), field)]

@@ -21,6 +21,7 @@ def _number_as_text(value: Any) -> Any:
 
 
 def _one_or_many(value: Any) -> Any:
+    value = _number_as_text(value)
     return [value] if isinstance(value, str) else value
 
 

@@ -8,9 +8,9 @@ from typing_extensions import TypeVar
 
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Message, Messages, Part, Text
-from mmhandlers.payload.content import CONTENT, CONTENT_KEYS, MEDIA, Layer, find_content, is_same, read_parts
+from mmhandlers.payload.content import CONTENT, CONTENT_KEYS, MEDIA, Layer, find_content, read_parts
 from mmhandlers.payload.limits import Totals, check_body, check_item_count, check_output_tokens
-from mmhandlers.payload.messages import is_absent, is_conversation, read_messages
+from mmhandlers.payload.messages import is_absent, is_conversation, is_same, read_messages
 from mmhandlers.payload.options import Options, validate
 from mmhandlers.payload.unknown import report_unknown
 from mmhandlers.settings import Settings
@@ -109,6 +109,8 @@ def _read_item(
 ) -> Item:
     if is_conversation(value):
         value = {"messages": value}
+    if isinstance(value, dict) and value.get("messages") is None and not is_absent(value.get("inputs")):
+        raise InputError("Invalid inputs: an item holds another 'inputs'; put its fields in the item itself.")
     is_bare = not isinstance(value, dict) and not is_absent(value)
     layers = [*_layers(value), *shared] if isinstance(value, dict) else shared
     report_unknown(

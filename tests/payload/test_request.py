@@ -69,6 +69,7 @@ def test_a_bad_value_names_its_field_and_is_not_echoed(name, value):
         ({"type": "image_url", "image_url": {"url": "S", "detail": "low"}}, "image"),
         ({"type": "image_url", "image_url": {"image_url": "S"}}, "image"),
         ({"type": "input_image", "image_url": "S", "file_id": None}, "image"),
+        ({"type": "image", "image": "S", "image_url": {"url": "S"}}, "image"),
         ({"type": "video", "video": "S"}, "video"),
         ({"type": "video_url", "video_url": {"url": "S"}}, "video"),
         ({"type": "audio", "audio_url": "S"}, "audio"),
@@ -90,6 +91,11 @@ def test_every_dialect_of_a_part(part, kind):
         (user({"type": "image"}), "no source"),
         (user({"type": "file", "file": {"file_id": "f"}}), "file_id"),
         (user({"type": "text", "text": "a", "image": "S"}), "two kinds"),
+        (user({"type": "text", "text": "a", "url": "S"}), "two kinds"),
+        (user({"type": "image", "image": "S", "image_url": "T"}), "two different sources"),
+        (user({"type": "input_audio", "input_audio": {"data": "S", "url": "T"}}), "two different sources"),
+        (user({"type": "file", "file": {"file_data": "S", "pages": "2"}}), "'pages' is not read"),
+        (user("a") | {"image_url": "S"}, r"\[0\]\.image_url"),
         (user({"type": "video", "video": "S", "fps": 1, "nframes": 2}), "not both"),
         ({"role": "user\nsystem", "content": "a"}, "role"),
         ({"role": "user", "content": "a", "images": ["S"]}, "images"),
@@ -99,6 +105,16 @@ def test_every_dialect_of_a_part(part, kind):
 def test_what_cannot_be_used_is_never_dropped(turn, error):
     with pytest.raises(InputError, match=error):
         item({"messages": [turn]})
+
+
+def test_a_whole_body_in_place_of_an_item_does_not_lose_its_image():
+    with pytest.raises(InputError, match="another 'inputs'"):
+        item([{"inputs": {"image": "S"}, "parameters": {"prompt": "What?"}}])
+    assert item([{"inputs": "dummy", "messages": [user("a")]}]).form == "messages"
+
+
+def test_a_stop_string_that_the_host_made_a_number():
+    assert item({"stop": 5}).options.stop == ("5",)
 
 
 def test_the_tasks_existing_key_wins_and_the_other_is_named():
@@ -142,6 +158,12 @@ def test_limits(setting, at_limit, past_limit):
     assert all(isinstance(each, Item) for each in read(at_limit, **{setting: 4}).items)
     with pytest.raises(LimitError, match=f"MMHANDLERS_{setting.upper()}"):
         item(past_limit, **{setting: 4})
+
+
+def test_a_schema_counts_as_text():
+    wanted = {"type": "json_schema", "json_schema": {"schema": {"enum": ["a" * 100]}}}
+    with pytest.raises(LimitError, match="MMHANDLERS_MAX_TEXT_CHARS"):
+        item({"response_format": wanted}, max_text_chars=100)
 
 
 def test_text_is_limited_over_the_whole_request():
