@@ -50,9 +50,9 @@ def decode_audio(data: bytes, budget: Budget, rate: int) -> np.ndarray:
         check_whole(data, "audio", budget)
         if format_name in SOUNDFILE_FORMATS and (file := _open_soundfile(data, seconds)) is not None:
             with file:
-                return _collect(_soundfile_blocks(file), budget, rate)
+                return _collect(_soundfile_blocks(file), seconds, budget, rate)
         with containers.open_container(data, UNKNOWN, containers.AUDIO_CODECS) as container:
-            return _collect(_ffmpeg_blocks(container, budget), budget, rate)
+            return _collect(_ffmpeg_blocks(container, budget), seconds, budget, rate)
 
 
 def convert_samples(
@@ -79,7 +79,7 @@ def convert_samples(
         )
     starts = range(0, len(values), BLOCK_SAMPLES)
     blocks = ((source_rate, values[start : start + BLOCK_SAMPLES].astype(np.float32)) for start in starts)
-    return _collect(blocks, budget, rate)
+    return _collect(blocks, len(values) / source_rate, budget, rate)
 
 
 def _sound_track(container: InputContainer) -> av.AudioStream:
@@ -170,8 +170,21 @@ def _mono(frame: av.AudioFrame) -> Block:
     return frame.sample_rate, mono / full_scale - np.float32(values.dtype.kind == "u")
 
 
-def _collect(blocks: Iterable[Block], budget: Budget, rate: int) -> np.ndarray:
-    """Resample and join blocks. The samples are counted, since packets and headers can lie."""
+def _collect(blocks: Iterable[Block], expected: float, budget: Budget, rate: int) -> np.ndarray:
+    """Pay for the `expected` seconds first, and settle by the samples, since packets and headers can lie."""
+    paid = max(int(expected - PADDING_SECONDS), 0)  # whole seconds, so that a refund leaves no rounding error
+    budget.spend("seconds", paid)
+    try:
+        samples, seconds = _join(blocks, paid, budget, rate)
+        budget.spend("seconds", seconds - paid)
+    except Exception:
+        budget.refund("seconds", paid)
+        raise
+    return samples
+
+
+def _join(blocks: Iterable[Block], paid: float, budget: Budget, rate: int) -> tuple[np.ndarray, float]:
+    """The blocks resampled and joined, and their length in seconds."""
     output = bytearray()  # grows in place, where joining arrays would need the memory twice
     seconds = 0.0
     for source_rate, run in groupby(blocks, key=lambda block: block[0]):
@@ -181,7 +194,7 @@ def _collect(blocks: Iterable[Block], budget: Budget, rate: int) -> np.ndarray:
         for _, block in run:
             count += len(block)
             budget.check_time()
-            budget.check("seconds", seconds + count / source_rate)
+            budget.check("seconds", seconds + count / source_rate - paid)
             output += block.tobytes() if source_rate == rate else _resample(resampler, block, source_rate)
         if source_rate != rate:
             # Silence pushes the last samples out of the filter, even those of a clip shorter than it.
@@ -193,8 +206,7 @@ def _collect(blocks: Iterable[Block], budget: Budget, rate: int) -> np.ndarray:
         raise MediaError("the audio holds no samples. Send a recording that is not empty.")
     if not np.isfinite([samples.min(), samples.max()]).all():
         raise MediaError(NOT_FINITE)
-    budget.spend("seconds", seconds)
-    return samples
+    return samples, seconds
 
 
 def _resample(resampler: av.AudioResampler, block: np.ndarray, source_rate: int) -> bytes:

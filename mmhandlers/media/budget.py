@@ -23,8 +23,8 @@ LIMITS: dict[Resource, tuple[str, str]] = {
 class Budget:
     """The running totals of one request, shared by the threads that load its media.
 
-    A reader calls `check` as it goes and `spend` once it has accepted a file,
-    so a file that is refused half way takes nothing from the others.
+    A reader calls `spend` before it fills memory, since files that are read side by side would all pass
+    a `check`. It calls `refund` for a file that fails half way, which then takes nothing from the others.
     """
 
     def __init__(self, settings: Settings) -> None:
@@ -44,6 +44,10 @@ class Budget:
         if size > self.settings.max_file_bytes:
             raise self.refusal("max_file_bytes", "the file has more than {} bytes", "Send a smaller one")
         self.check("bytes", size)
+
+    def spend_file(self, size: int) -> None:
+        self.check_file(size)
+        self.spend("bytes", size)
 
     def check_picture(self, width: int, height: int) -> None:
         """Refuse one image, page or frame that is too large."""

@@ -52,15 +52,18 @@ def check_codec(stream: Stream, advice: str) -> None:
 
 
 def runs_past(data: bytes, stream: Stream, seconds: float) -> bool:
-    """Whether a file says that it is longer than `seconds`, and its last packets bear that out."""
+    """Whether a seek finds a packet past `seconds`, which is far quicker than counting packets up to it."""
     stated = stream.container.duration if isinstance(stream.container, InputContainer) else None
-    if not stated or stated <= seconds * av.time_base:
+    if not stream.time_base or (stated and stated <= seconds * av.time_base):
         return False
-    with suppress(av.FFmpegError, StopIteration), open_container(data, damaged("file")) as container:
-        first = next(container.demux(container.streams[stream.index]))
-        container.seek(stated)
-        last = next(container.demux(container.streams[stream.index]))
-        return ((last.pts or 0) - (first.pts or 0)) * float(stream.time_base or 0) > seconds
+    ticks = int(seconds / stream.time_base)
+    probe_with = AUDIO_CODECS if stream.type == "audio" else ()  # raw AAC has no times until it is probed
+    cannot_tell = suppress(av.FFmpegError, OverflowError, StopIteration)
+    with cannot_tell, open_container(data, damaged("file"), probe_with) as file:
+        track = file.streams[stream.index]
+        first = next(file.demux(track)).pts or 0
+        file.seek(first + 2 * ticks, stream=track)  # it lands on the key frame before, or the last one
+        return (next(file.demux(track)).pts or 0) - first > ticks
     return False
 
 

@@ -3,7 +3,8 @@
 import re
 import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 from PIL import Image
@@ -11,13 +12,15 @@ from PIL.TiffImagePlugin import TiffImageFile
 
 from mmhandlers.errors import MediaError
 from mmhandlers.media import bitmaps, pdf
-from mmhandlers.media.budget import Budget, Resource
+from mmhandlers.media.budget import Budget
 from mmhandlers.media.failures import damaged, failing_as
 from mmhandlers.media.pixels import upright_rgb
 from mmhandlers.media.sniff import is_pdf
 
 ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # in the others, further pictures are not frames
 PAGE_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(-)\s*([0-9]{1,9})?\s*)?")
+
+Draw = Callable[[int, int | None], Image.Image]  # from a page's number, and the pixels that are enough
 
 _load_lock = threading.Lock()  # one lazy PIL image may stand in several items of a batch
 
@@ -27,25 +30,21 @@ class Document:
     """A file whose headers passed the limits. It holds no pixels."""
 
     numbers: tuple[int, ...]  # the selected pages, from 1, in the order asked
-    page_count: int
     paged: bool
     animated: bool
-    _draw: Callable[[int, int | None], Image.Image]
+    _draw: Draw
     _budget: Budget
-    _charges: list[tuple[Resource, int]]
+    _paid_pixels: list[int] = field(default_factory=list)  # a list, so that they are refunded only once
 
     def render(self, number: int, max_pixels: int | None = None) -> Image.Image:
         """One page as upright RGB over white. `max_pixels` bounds a PDF page, and a JPEG draft."""
-        if not 1 <= number <= self.page_count:
-            raise _no_such_page(number, self.page_count)
         self._budget.check_time()
         try:
             with failing_as(damaged("image")):
                 return self._draw(number, max_pixels)
         except MediaError:
-            charges, self._charges[:] = self._charges[:], []
-            for charge in charges:  # the header promised what the file does not hold
-                self._budget.refund(*charge)
+            with suppress(IndexError):  # the header promised what the file does not hold
+                self._budget.refund("pixels", self._paid_pixels.pop())
             raise
 
 
@@ -62,7 +61,7 @@ def open_document(
         if is_pdf(data):
             count = pdf.count_pages(data, password, budget)
             draw = partial(pdf.render_page, data, password, budget)
-            return _paged(select_pages(pages, count, budget), count, draw, budget)
+            return _paged(select_pages(pages, count, budget), draw, budget)
         image = bitmaps.open_bitmap(data, budget)
         if isinstance(image, TiffImageFile):
             return _open_tiff(data, image, pages, budget)
@@ -81,7 +80,7 @@ def select_pages(pages: str | None, count: int, budget: Budget) -> tuple[int, ..
         last = int(match[3] or count) if match[2] else first
         for number in (first, last):
             if not 1 <= number <= count:
-                raise _no_such_page(number, count)
+                raise MediaError(f"there is no page {number}. Choose 'pages' from 1 to {count}.")
         if first > last:
             raise MediaError(f"the range {first}-{last} in 'pages' runs backwards. Write {last}-{first}.")
         if count > 1:
@@ -101,16 +100,12 @@ def _single(
         animated = image.format in ANIMATED_FORMATS and bool(getattr(image, "is_animated", False))
     pixels = image.width * image.height
     budget.spend("pixels", pixels)
-    return Document(
-        numbers, 1, False, animated, lambda _, pixels: decode(pixels), budget, [("pixels", pixels)]
-    )
+    return Document(numbers, False, animated, lambda _, enough: decode(enough), budget, [pixels])
 
 
-def _paged(
-    numbers: tuple[int, ...], count: int, draw: Callable[[int, int | None], Image.Image], budget: Budget
-) -> Document:
+def _paged(numbers: tuple[int, ...], draw: Draw, budget: Budget) -> Document:
     budget.spend("pages", len(numbers))
-    return Document(numbers, count, True, False, draw, budget, [("pages", len(numbers))])
+    return Document(numbers, True, False, draw, budget)
 
 
 def _open_tiff(data: bytes, image: TiffImageFile, pages: str | None, budget: Budget) -> Document:
@@ -125,14 +120,10 @@ def _open_tiff(data: bytes, image: TiffImageFile, pages: str | None, budget: Bud
     numbers = select_pages(pages, len(found), budget)
     for number in numbers:
         budget.check_picture(*found[number - 1].size)
-    return _paged(numbers, len(found), lambda n, _: bitmaps.decode_bitmap(data, budget, found[n - 1]), budget)
+    return _paged(numbers, lambda n, _: bitmaps.decode_bitmap(data, budget, found[n - 1]), budget)
 
 
 def _from_pil(image: Image.Image) -> Image.Image:
     with _load_lock:
         image.load()
     return upright_rgb(image, borrowed=True)
-
-
-def _no_such_page(number: int, count: int) -> MediaError:
-    return MediaError(f"there is no page {number}. Choose 'pages' from 1 to {count}.")

@@ -101,7 +101,7 @@ def _get(url: Url, budget: Budget, deadline: float) -> Iterator[http.client.HTTP
         with _cut_at(deadline, connection.sock):
             if url.scheme == "https":
                 with failing_as("the server's TLS certificate or handshake is not valid. Use another host."):
-                    connection.sock = _tls_context().wrap_socket(connection.sock, server_hostname=host)
+                    connection.sock = tls_context().wrap_socket(connection.sock, server_hostname=host)
             connection.request("GET", url.request_uri, headers=headers)
             with connection.getresponse() as response:
                 yield response
@@ -167,7 +167,7 @@ def _cut_at(deadline: float, connected: socket.socket) -> Iterator[None]:
 
 
 @functools.cache
-def _tls_context() -> ssl.SSLContext:
+def tls_context() -> ssl.SSLContext:
     context = ssl.create_default_context()
     context.load_verify_locations(requests.utils.DEFAULT_CA_BUNDLE_PATH)  # slim images have no system roots
     return context
@@ -184,9 +184,11 @@ def _read_body(response: http.client.HTTPResponse, budget: Budget) -> bytes:
     stream = gzip.GzipFile(fileobj=response) if encoding in ("gzip", "x-gzip") else response
     with tempfile.SpooledTemporaryFile(SPILL_BYTES) as body:
         while chunk := stream.read(CHUNK_BYTES):
+            budget.check_time()  # the caller may have left
             budget.check_file(body.tell() + len(chunk))
             body.write(chunk)
         if response.length:  # bytes that were promised and never came
             raise MediaError(BROKEN)
+        budget.spend_file(body.tell())
         body.seek(0)
         return body.read()

@@ -31,26 +31,28 @@ NOT_A_SOURCE = (
 def read_source(source: str | bytes, budget: Budget) -> bytes:
     """Read raw bytes, base64, a data URI, an http(s) URL, or a path or file:// URL in the allowed folder."""
     budget.check_time()
-    data = _read_text(source.strip(), budget) if isinstance(source, str) else bytes(source)
+    data = _read_text(source.strip(), budget) if isinstance(source, str) else _paid(source, budget)
     if not data:
         raise MediaError("the file is empty. Send its content.")
-    budget.check_file(len(data))
-    budget.spend("bytes", len(data))
+    return data
+
+
+def _paid(data: bytes, budget: Budget) -> bytes:
+    budget.spend_file(len(data))
     return data
 
 
 def _read_text(text: str, budget: Budget) -> bytes:
     if header := DATA_URI.match(text):
-        return _read_data_uri(text, header, budget)
+        return _paid(_read_data_uri(text, header, budget), budget)
     if scheme := SCHEME.match(text):
         return _read_url(text, scheme[1].lower(), budget)
-    data = _read_file(text, budget)
-    if data is None and not ABSOLUTE_PATH.fullmatch(text):
-        _check_encoded_size(text, 0, budget)
-        data = _decode_base64(text)
-    if data is None:
+    if (data := _read_file(text, budget)) is not None:
+        return data
+    _check_encoded_size(text, 0, budget)
+    if ABSOLUTE_PATH.fullmatch(text) or (data := _decode_base64(text)) is None:
         raise MediaError(NOT_BASE64 if len(text) > MAX_PATH_CHARS else NOT_A_SOURCE)
-    return data
+    return _paid(data, budget)
 
 
 def _read_url(url: str, scheme: str, budget: Budget) -> bytes:
@@ -119,7 +121,7 @@ def _read_file(name: str, budget: Budget) -> bytes | None:
         status = os.fstat(file.fileno())
         if not stat.S_ISREG(status.st_mode):
             return None
-        budget.check_file(status.st_size)
+        budget.spend_file(status.st_size)
         return file.read(status.st_size)
 
 

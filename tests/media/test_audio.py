@@ -138,6 +138,38 @@ def test_seconds_are_limited_per_request_and_a_refusal_costs_nothing(packets_lie
         convert_samples([0.0], RATE, shared, RATE)
 
 
+def test_recordings_read_side_by_side_are_refused_before_they_are_decoded(monkeypatch):
+    shared, data, blocks = budget(max_seconds=3), sound(tone(RATE, 3), RATE), audio._soundfile_blocks
+
+    def meanwhile(file):
+        monkeypatch.setattr(audio, "_soundfile_blocks", lambda _: pytest.fail("it was decoded"))
+        with pytest.raises(LimitError, match="MMHANDLERS_MAX_SECONDS"):
+            decode_audio(data, shared, RATE)
+        yield from blocks(file)
+
+    monkeypatch.setattr(audio, "_soundfile_blocks", meanwhile)
+    assert len(decode_audio(data, shared, RATE)) == 3 * RATE
+
+
+def test_a_recording_that_fails_half_way_costs_nothing():
+    shared = budget(max_seconds=3)
+    with pytest.raises(MediaError, match="NaN"):
+        decode_audio(sound(np.full(3 * RATE, np.nan), RATE, subtype="FLOAT"), shared, RATE)
+    assert len(convert_samples(tone(RATE, 3), RATE, shared, RATE)) == 3 * RATE
+
+
+@pytest.mark.parametrize(
+    ("name", "codec", "options"), [("webm", "libopus", {"live": "1"}), ("adts", "aac", {})]
+)
+def test_a_long_recording_that_states_no_length_is_refused_uncounted(name, codec, options, monkeypatch):
+    data = recording(name, codec, tone(48000, 9), **options)
+    for enough in (9.2, 1e30):
+        assert len(decode(data, max_seconds=enough)) / RATE == pytest.approx(9, abs=0.1)
+    monkeypatch.delattr(audio.containers, "packets")
+    with pytest.raises(LimitError, match="MMHANDLERS_MAX_SECONDS"):
+        decode(data, max_seconds=3)
+
+
 def test_bare_samples_at_the_target_rate_are_unchanged():
     assert convert_samples([0, 0.25, -1, 1.5], RATE, budget(), RATE).tolist() == [0, 0.25, -1, 1.5]
 

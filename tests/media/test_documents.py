@@ -51,7 +51,7 @@ trailer <</Root 1 0 R/Encrypt 4 0 R/ID[(id)(id)]>>
 def test_pages_render_in_the_order_asked_from_many_threads(name, options):
     data = greys(8, name, **options)
     document = open_document(data, budget(max_request_pixels=1), pages="7, 1-3,2")
-    assert (detect_kind(data), document.paged, document.page_count) == ("document", True, 8)
+    assert (detect_kind(data), document.paged) == ("document", True)
     with ThreadPoolExecutor(4) as pool:
         assert [grey_of(page) for page in pool.map(document.render, document.numbers * 5)] == [
             60,
@@ -98,10 +98,20 @@ def test_page_limit_counts_the_selected_pages_of_the_whole_request(name):
     shared, data = budget(max_pages=4), greys(5, name)
     for pages, fits in [(None, False), ("1-3", True), ("1-2", False), ("5", True)]:
         if fits:
-            assert open_document(data, shared, pages=pages).page_count == 5
+            assert open_document(data, shared, pages=pages).numbers
         else:
             with pytest.raises(LimitError, match="MMHANDLERS_MAX_PAGES"):
                 open_document(data, shared, pages=pages)
+
+
+def test_a_damaged_page_does_not_make_the_others_free():
+    shared, data = budget(max_pages=3), greys(3, "TIFF", compression="tiff_adobe_deflate")
+    document = open_document(data[:8] + bytes(8) + data[16:], shared)
+    with pytest.raises(MediaError, match="damaged"):
+        document.render(1)
+    assert grey_of(document.render(2)) == 10
+    with pytest.raises(LimitError, match="MMHANDLERS_MAX_PAGES"):
+        open_document(data, shared)
 
 
 def test_pdf_resolution():

@@ -187,6 +187,33 @@ def test_spaces_and_accents_in_a_url_are_encoded(net):
     assert get("http://media.test/café menu#top") == get("http://media.test/hop") == b"menu"
 
 
+def test_a_download_is_paid_for_before_it_is_in_memory(net, monkeypatch):
+    monkeypatch.setattr(fetch, "SPILL_BYTES", 1000)
+    net.routes["/file"] = reply(bytes(5_000_000))
+    shared, held = budget(), []
+    shared.spend = lambda *_: held.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.start()
+    try:
+        read_source("http://media.test/file", shared)
+    finally:
+        tracemalloc.stop()
+    assert len(held) == 1 and held[0] < 2_000_000
+
+
+def test_a_download_ends_when_its_request_is_abandoned(net):
+    net.routes["/file"] = reply(bytes(4 * fetch.CHUNK_BYTES))
+    shared, checks = budget(), []
+
+    def abandon(size):
+        checks.append(size)
+        shared.deadline = 0
+
+    shared.check_file = abandon
+    with pytest.raises(LimitError, match="MMHANDLERS_REQUEST_TIMEOUT"):
+        read_source("http://media.test/file", shared)
+    assert len(checks) == 1
+
+
 def test_threads_share_one_byte_budget(net):
     shared = budget(max_request_bytes=3 * len(b"content"))
     with ThreadPoolExecutor(4) as pool:
@@ -201,7 +228,7 @@ def test_tls_checks_the_certificate_and_its_name(tmp_path, monkeypatch):
     subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
     tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     tls.load_cert_chain(certificate, key)
-    monkeypatch.setattr(fetch, "_tls_context", fetch._tls_context.__wrapped__)
+    monkeypatch.setattr(fetch, "tls_context", fetch.tls_context.__wrapped__)
     loopback = (socket.AF_INET, socket.SOCK_STREAM, 6, "")
     monkeypatch.setattr(socket, "getaddrinfo", lambda _, port, *a, **k: [(*loopback, ("127.0.0.1", port))])
     hosts = {"allowed_media_hosts": "localhost 127.0.0.1"}

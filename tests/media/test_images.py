@@ -139,7 +139,7 @@ def test_specks_and_strips_keep_their_size(size):
 @pytest.mark.parametrize(("name", "animated"), [("GIF", True), ("WEBP", True), ("PNG", True), ("MPO", False)])
 def test_further_pictures_are_not_pages(name, animated):
     document = open_document(greys(3, name), budget())
-    assert (document.page_count, document.animated) == (1, animated)
+    assert (document.numbers, document.animated) == ((1,), animated)
     assert np.asarray(document.render(1)).max() < 3
 
 

@@ -62,7 +62,7 @@ def test_images(samples, truth):
 def test_pdfs(samples, truth):
     for name, data, facts in of_kind("pdf", samples, truth):
         document = open_document(data, budget())
-        assert document.page_count == facts["pages"], name
+        assert len(document.numbers) == facts["pages"], name
         for number, points in zip(document.numbers, facts["page_sizes_pt"], strict=True):
             page = document.render(number)
             assert page.size == pytest.approx([side * 200 / 72 for side in points], abs=3), name

@@ -2,6 +2,7 @@ import base64
 import os
 import random
 import textwrap
+import tracemalloc
 from urllib.parse import quote
 
 import pytest
@@ -101,3 +102,16 @@ def test_byte_limits_hold_for_every_form_and_a_refusal_costs_nothing(folder):
     with pytest.raises(LimitError, match="MMHANDLERS_MAX_REQUEST_BYTES"):
         read_source(bytes(4001), shared)
     assert len(read_source(bytes(4000), shared)) == 4000
+
+
+def test_a_file_is_paid_for_before_it_is_in_memory(folder):
+    """Or files that are read side by side would all pass the check."""
+    shared, held = budget(allowed_media_dir=folder), []
+    (folder / "large").write_bytes(bytes(5_000_000))
+    shared.spend = lambda *_: held.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.start()
+    try:
+        read_source("large", shared)
+    finally:
+        tracemalloc.stop()
+    assert len(held) == 1 and held[0] < 1_000_000

@@ -127,6 +127,12 @@ def test_limits_on_opening(setting, value):
         open_video(clip(), budget(**{setting: value}))
 
 
+def test_a_long_video_that_states_no_length_is_refused_uncounted(monkeypatch):
+    monkeypatch.delattr(containers, "packets")
+    with pytest.raises(LimitError, match="MMHANDLERS_MAX_SECONDS"):
+        open_video(clip("webm", "libvpx", range(72), live="1"), budget(max_seconds=2))
+
+
 def test_frames_are_paid_for_before_decoding_and_stop_at_the_deadline():
     shared = budget(max_frames=3)
     video = open_video(clip(), shared)
