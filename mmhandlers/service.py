@@ -44,6 +44,11 @@ class Service:
             time.perf_counter() - began,
         )
 
+    def reply(self, body: Any, budget: Budget) -> Any:
+        """The whole way, from a body to the task's reply."""
+        request = self.read(body)
+        return self.task.reply(request, self.answer(request, budget))
+
     def read(self, body: Any) -> Request:
         return read_request(body, self.task.dialect, self.task.options, self.settings)
 
@@ -60,7 +65,9 @@ class Service:
         """A model that cannot answer must fail now, not at a user's first request."""
         model = self.engine.model
         try:
-            self.engine.warm_up([on_a_passing_thread(model.encode, job) for job in model.warm_up_jobs()])
+            prompts = [on_a_passing_thread(model.encode, job) for job in model.warm_up_jobs()]
+            for future in self.engine.submit(prompts, lambda: None):
+                future.result()
         except MMHandlersError as error:
             raise StartupError(f"{model.source} loaded, but failed its first request. {error}") from error
 

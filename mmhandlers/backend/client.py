@@ -8,15 +8,13 @@ import base64
 import http.client
 import json
 import socket
-import ssl
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
-import requests.utils
-
 from mmhandlers.errors import InferenceError, InputError, LimitError, MMHandlersError, StartupError
+from mmhandlers.media.fetch import tls_context
 from mmhandlers.settings import Settings
 
 CONNECT_SECONDS = 10
@@ -24,6 +22,7 @@ LONGEST_READ = 1 << 22  # bytes of one event, or of a reply that is not streamed
 CONTEXT_SIGNS = ("context length", "maximum model length", "max_model_len")
 OPTIONS = ("temperature", "top_p", "top_k", "repetition_penalty", "seed", "response_format")
 SEE_ITS_LOG = "Its log has the cause."
+BROKEN = f"The backend's answer broke off before its end. {SEE_ITS_LOG}"
 NOT_OPENAI = "The backend's reply is not in OpenAI's format. Check MMHANDLERS_BACKEND_URL."
 
 OnConnect = Callable[[socket.socket], None]
@@ -47,7 +46,7 @@ class Client:
         self.address = f"{url.scheme}://{url.netloc.rpartition('@')[2]}"  # without credentials
         self.timeout = settings.backend_timeout
         self._root = url.path.rstrip("/").removesuffix("/v1") + "/v1"
-        self._tls = _tls_context() if url.scheme == "https" else None
+        self._tls = tls_context() if url.scheme == "https" else None
         self._headers = {"Content-Type": "application/json", "User-Agent": "mmhandlers"}
         if settings.backend_api_key:
             key = settings.backend_api_key.get_secret_value()
@@ -71,9 +70,9 @@ class Client:
     def chat(self, body: dict[str, Any], on_connect: OnConnect) -> Generator[dict[str, Any], None, None]:
         """The chunks of a streamed answer. Closing the iterator, or the socket, makes the backend stop."""
         with self._exchange("/chat/completions", json.dumps(body).encode(), on_connect) as response:
-            while line := response.readline(LONGEST_READ):
+            while (line := response.readline(LONGEST_READ)).endswith(b"\n"):
                 field, _, data = line.partition(b":")
-                if field != b"data" or not line.endswith(b"\n"):
+                if field != b"data":
                     continue
                 if data.strip() == b"[DONE]":
                     return
@@ -82,7 +81,7 @@ class Client:
                     code = error.get("code") if isinstance(error, dict) else None
                     raise _refusal(code if isinstance(code, int) else 500, data)
                 yield chunk
-        raise self._broken()
+        raise InferenceError(BROKEN)
 
     @contextmanager
     def _exchange(
@@ -104,7 +103,7 @@ class Client:
                     "again, or raise MMHANDLERS_BACKEND_TIMEOUT."
                 ) from None
             except (OSError, http.client.HTTPException):
-                raise self._broken() from None
+                raise InferenceError(BROKEN) from None
 
     def _connect(self) -> http.client.HTTPConnection:
         patience = min(self.timeout, CONNECT_SECONDS)
@@ -121,15 +120,6 @@ class Client:
                 "MMHANDLERS_BACKEND_URL."
             ) from None
         return connection
-
-    def _broken(self) -> InferenceError:
-        return InferenceError(f"The backend's answer broke off before its end. {SEE_ITS_LOG}")
-
-
-def _tls_context() -> ssl.SSLContext:
-    context = ssl.create_default_context()
-    context.load_verify_locations(requests.utils.DEFAULT_CA_BUNDLE_PATH)  # slim images have no system roots
-    return context
 
 
 def _parse(data: bytes) -> dict[str, Any]:

@@ -72,10 +72,6 @@ class RemoteEngine:
             self._threads.submit(self._run, call, prompt)
         return [call.future for call in calls]
 
-    def warm_up(self, prompts: Sequence[Prompt]) -> None:
-        for future in self.submit(prompts, lambda: None):
-            future.result()
-
     def _watch(self) -> None:
         """Runs for as long as there are calls."""
         while True:

@@ -11,7 +11,7 @@ from mmhandlers.errors import InputError
 from mmhandlers.payload.request import TOKEN_LIMIT_KEYS
 from mmhandlers.server.gate import Call
 from mmhandlers.server.parameters import flag, honoured, require_kind, task_options, warnings_of
-from mmhandlers.server.streaming import Event, Stream, answer, event_response
+from mmhandlers.server.streaming import Event, Stream, event_response
 from mmhandlers.server.texts import text_of
 
 # Values that clients send by default, and that ask for what happens anyway.
@@ -41,7 +41,7 @@ async def complete(call: Call) -> Response:
         stream = Stream(call, item)
         await stream.begun()
         return event_response(call, _chunks(stream, head, wants_usage), closing="data: [DONE]\n\n")
-    reply = await call.run(answer, call, item)
+    reply = await call.run(call.answer, item)
     message = {"role": "assistant", "content": text_of(reply), "refusal": None}
     choice = {"index": 0, "message": message, "logprobs": None, "finish_reason": _finish_reason(reply)}
     whole = {"object": "chat.completion", "choices": [choice], "usage": _usage(reply)}

@@ -15,10 +15,12 @@ from starlette.types import Receive, Scope, Send
 
 from mmhandlers.errors import StartupError
 from mmhandlers.media.budget import Budget
+from mmhandlers.payload.request import Item
 from mmhandlers.server.bodies import Body, receive_body
 from mmhandlers.server.monitoring import Metrics, report_status
 from mmhandlers.server.refusals import GONE, Refusal, error_response
 from mmhandlers.service import Service
+from mmhandlers.tasks.base import raised
 
 T = TypeVar("T")
 
@@ -94,6 +96,13 @@ class Call:
         self._work.append(future)
         return future
 
+    def answer(self, item: dict[str, Any], on_text: Callable[[Item, int, str], None] | None = None) -> Any:
+        """The reply to one item, with its details. It blocks, so it belongs in `run`."""
+        request = self.service.read({"inputs": item | {"details": True}})
+        reply = raised(self.service.answer(request, self.budget, on_text)[0])
+        self.gate.metrics.count_tokens(reply["usage"])
+        return reply
+
     async def watch(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
             pass
@@ -110,9 +119,9 @@ class Call:
 class Guarded:
     """The ASGI application of one route that runs the model."""
 
-    def __init__(self, gate: Gate, answer: Callable[[Call], Awaitable[Response]]) -> None:
+    def __init__(self, gate: Gate, respond: Callable[[Call], Awaitable[Response]]) -> None:
         self.gate = gate
-        self.answer = answer
+        self.respond = respond
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         gate, request = self.gate, Request(scope, receive)
@@ -132,7 +141,7 @@ class Guarded:
         """The response that is left to send. A stream is sent here, since it is written as the work runs."""
         watcher = asyncio.create_task(call.watch())
         try:
-            response = await self.answer(call)
+            response = await self.respond(call)
             if not isinstance(response, StreamingResponse):
                 return response
             with suppress(OSError):  # the client left

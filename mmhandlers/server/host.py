@@ -2,18 +2,17 @@
 
 import re
 from typing import Any
+from urllib.parse import parse_qs
 
 from starlette.responses import JSONResponse, Response
 
 from mmhandlers.errors import InputError
-from mmhandlers.media.budget import Budget
 from mmhandlers.media.parts import naming
 from mmhandlers.media.sniff import detect_kind
 from mmhandlers.payload.content import CONTENT
 from mmhandlers.server.bodies import Body, Form, parse_json
 from mmhandlers.server.gate import Call
 from mmhandlers.server.parameters import printable
-from mmhandlers.service import Service
 
 OPENS_AS_JSON = re.compile(rb"(\xef\xbb\xbf)?\s*[{\[]")
 LISTS = ("documents", "sentences", "stop")
@@ -25,16 +24,12 @@ async def predict(call: Call) -> Response:
 
 
 def _predict(call: Call) -> Response:
-    query: Form = {}
-    for name, value in call.request.query_params.multi_items():
-        query.setdefault(name, []).append(value)
+    try:  # Starlette's own reading puts U+FFFD in place of what it cannot decode
+        query = parse_qs(call.request.scope["query_string"].decode(), keep_blank_values=True, errors="strict")
+    except UnicodeDecodeError:
+        raise InputError("The query string is not UTF-8. Encode it so, or send the text as JSON.") from None
     body = _read(call.body, hears=call.service.task.dialect.bare == "audio")
-    return respond(call.service, _with_parameters(body, _fields(query)), call.budget)
-
-
-def respond(service: Service, body: Any, budget: Budget) -> Response:
-    request = service.read(body)
-    return JSONResponse(service.task.reply(request, service.answer(request, budget)))
+    return JSONResponse(call.service.reply(_with_parameters(body, _fields(query)), call.budget))
 
 
 def _read(body: Body, hears: bool) -> Any:

@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 from PIL import Image
-from starlette.responses import Response
+from starlette.responses import JSONResponse, Response
 
 from mmhandlers.errors import InputError
 from mmhandlers.failures import own_error
@@ -13,7 +13,6 @@ from mmhandlers.media.failures import damaged, failing_as
 from mmhandlers.media.sniff import image_format
 from mmhandlers.server.bodies import parse_json
 from mmhandlers.server.gate import Call
-from mmhandlers.server.host import respond
 from mmhandlers.server.refusals import Refusal
 
 # The host compares these letter for letter.
@@ -46,7 +45,7 @@ def _predict(call: Call) -> Response:
         if not isinstance(body, dict):
             raise InputError("The host takes a query string only with a body that is an object.")
         body["parameters"] = {name: _typed(text) for name, text in call.request.query_params.items()}
-    return respond(call.service, body, budget)
+    return JSONResponse(call.service.reply(body, budget))
 
 
 def _read(content_type: str | None, data: bytes, budget: Budget) -> Any:

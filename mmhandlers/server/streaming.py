@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Any
 
@@ -15,18 +15,9 @@ from mmhandlers.server.gate import Call
 from mmhandlers.server.monitoring import report_status
 from mmhandlers.server.refusals import openai_error, status_of
 from mmhandlers.server.texts import joining_for, text_of
-from mmhandlers.tasks.base import raised
 
 PING_SECONDS = 15  # proxies close a connection that stays silent
 Event = dict[str, Any] | None  # None is a ping
-
-
-def answer(call: Call, item: dict[str, Any], on_text: Callable[[Item, int, str], None] | None = None) -> Any:
-    """The reply to one item, with its details."""
-    request = call.service.read({"inputs": item | {"details": True}})
-    reply = raised(call.service.answer(request, call.budget, on_text)[0])
-    call.gate.metrics.count_tokens(reply["usage"])
-    return reply
 
 
 class Stream:
@@ -39,7 +30,7 @@ class Stream:
         self._item: Item | None = None
         self._texts: dict[int, str] = {}
         self._ended: list[str] = []
-        self.reply = call.run(answer, call, item, self._on_text)
+        self.reply = call.run(call.answer, item, self._on_text)
         self.reply.add_done_callback(lambda _: self._changed.set())
 
     def _on_text(self, item: Item, index: int, text: str) -> None:

@@ -9,7 +9,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from mmhandlers.errors import InputError
 from mmhandlers.server.gate import Call
 from mmhandlers.server.parameters import honoured, require_kind, warnings_of
-from mmhandlers.server.streaming import Event, Stream, answer, event_response
+from mmhandlers.server.streaming import Event, Stream, event_response
 from mmhandlers.server.texts import text_of
 
 KNOWN = ("file", "language", "prompt", "response_format", "stream", "temperature")
@@ -37,7 +37,7 @@ async def _respond(call: Call, item: dict[str, Any], shape: str, streams: bool) 
         stream = Stream(call, item)
         await stream.begun()
         return event_response(call, _events(stream))
-    reply = await call.run(answer, call, item)
+    reply = await call.run(call.answer, item)
     if shape == "json":
         return JSONResponse(_transcript(reply))
     warnings = " ".join(reply.get("warnings", ()))

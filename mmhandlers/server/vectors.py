@@ -9,7 +9,6 @@ from mmhandlers.payload.content import CONTENT_KEYS
 from mmhandlers.payload.limits import check_item_count
 from mmhandlers.server.gate import Call
 from mmhandlers.server.parameters import flag, honoured, require_kind, task_options, warnings_of
-from mmhandlers.server.streaming import answer
 from mmhandlers.tasks.embedding import EmbeddingTask
 
 SIMILARITY = {"source_sentence", "sentences"}
@@ -56,7 +55,7 @@ def _rerank(call: Call) -> Response:
         )
     item["query"] = _content(item.get("query"), "query")
     item["documents"] = [_content(entry, "documents") for entry in item["documents"]]
-    reply = answer(call, item)
+    reply = call.answer(item)
     results = [
         result | {"document": item["documents"][result["index"]]} if returns_documents else result
         for result in reply["results"]

@@ -160,3 +160,11 @@ def test_what_it_cannot_serve_fails_at_start_up(start, backend, settings, words)
     with pytest.raises(StartupError, match=words) as caught:
         start(**settings)
     assert is_discreet(caught) and not backend.bodies
+
+
+def test_an_event_too_long_to_read_is_not_skipped(front, backend, monkeypatch):
+    chat = front("qwen2_vl")
+    monkeypatch.setattr("mmhandlers.backend.client.LONGEST_READ", 1000)
+    backend.script = says("a", "b" * 2000, "c")
+    with pytest.raises(InferenceError, match="broke off"):
+        chat(HELLO)

@@ -81,6 +81,7 @@ CUT_FORM = b'--b\r\nContent-Disposition: form-data; name="prompt"\r\n\r\nHi\r\n-
         ({"files": {"image": ("a.png", b""), "prompt": (None, "Hi")}}, "image: the file is empty"),
         ({"files": [("prompt", (None, "a")), ("prompt", (None, "b"))]}, "prompt: it was sent 2 times"),
         ({"files": {"file": (None, "s3cret")}}, "should be an uploaded file"),
+        ({"data": PNG, "params": "prompt=s3cret%E9"}, "query string is not UTF-8"),
         ({"json": {"prompt": "Hi", "temperature": "s3cret"}}, "Invalid temperature"),
     ],
 )
