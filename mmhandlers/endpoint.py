@@ -21,7 +21,4 @@ class EndpointHandler:
 
     def __call__(self, data: Any) -> Any:
         """Answer one request body. Bad input raises an InputError, which is a ValueError."""
-        service = self._service
-        budget = Budget(service.settings)
-        request = service.read(data)
-        return service.task.reply(request, service.answer(request, budget))
+        return self._service.reply(data, Budget(self._service.settings))

@@ -2,14 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from mmhandlers.ahead import map_ahead, on_a_passing_thread
-from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import DeadlineError, InputError, LimitError, MMHandlersError
 from mmhandlers.failures import settled
 from mmhandlers.media.budget import Budget
@@ -22,6 +21,15 @@ from mmhandlers.tasks.base import Outcome, Task
 ENCODERS = 2
 
 T = TypeVar("T")
+
+
+class AnyEngine(Protocol):
+    """What a request needs of the local engine, or of a backend's."""
+
+    batch_size: int
+    queued_bytes: int
+
+    def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]: ...
 
 
 class _Progress:
@@ -76,7 +84,7 @@ class Run:
     def __init__(
         self,
         task: Task,
-        engine: Engine,
+        engine: AnyEngine,
         budget: Budget,
         on_text: Callable[[Item, int, str], None] | None = None,
     ) -> None:

@@ -4,10 +4,11 @@ import logging
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from mmhandlers.ahead import on_a_passing_thread
 from mmhandlers.backend.connect import connect
+from mmhandlers.backend.engine import RemoteEngine
 from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import MMHandlersError, StartupError
 from mmhandlers.media.budget import Budget
@@ -80,11 +81,13 @@ def with_described_model(folder: Path | None, settings: Settings) -> Settings:
     return settings.model_copy(update={"model_id": str(folder.absolute())}) if is_model else settings
 
 
-def _start_engine(task: type[Task], files: ModelFiles, settings: Settings) -> tuple[Engine, str]:
+def _start_engine(
+    task: type[Task], files: ModelFiles, settings: Settings
+) -> tuple[Engine | RemoteEngine, str]:
     """The engine with its model, and where that runs."""
     if settings.backend_url:
         remote = connect(task, files, settings)
-        return cast(Engine, remote), f"backend={remote.client.address}"  # it has all that a request uses
+        return remote, f"backend={remote.client.address}"
     placement = choose_placement(settings.device, settings.dtype, task.prefers_float16)
     model = LOADERS[task.model_kind](Checkpoint(files, placement, settings, settings.quantize))
     model.context = min(model.context, settings.max_context)  # some configs allow far more than memory does

@@ -41,10 +41,6 @@ class Engine:
                 self._thread.submit(self._drain)
         return [row.future for row in rows]
 
-    def warm_up(self, prompts: Sequence[Prompt]) -> None:
-        for future in self.submit(prompts, lambda: None):
-            future.result()
-
     def _drain(self) -> None:
         waiting: deque[Row] = deque()
         most_rows = self.batch_size
