@@ -94,15 +94,25 @@ def run(model: str, task: str, workloads: list[Workload], limits: dict, options)
         pythons["vllm"] = options.vllm_python
     with ExitStack() as stack:
         log, workers = stack.enter_context((options.folder / "contenders.log").open("a")), {}
+        starts = {"plain": [], "ours": []}
+        for name in list(starts) * (options.starts - 1):
+            worker = Worker(sys.executable, name, source, task, options.device, log)
+            worker.close()
+            starts[name].append(worker.start_up)
         for name, python in pythons.items():
             workers[name] = Worker(python, name, source, task, options.device, log)
             stack.callback(workers[name].close)
         agreed = [measure(model, workload, workers, limits, options.rounds) for workload in workloads]
-    plain, ours = workers["plain"], workers["ours"]
+    plain, ours = (medians([workers[name].start_up, *earlier]) for name, earlier in starts.items())
     return all(agreed), (
-        f"| {model}, {task} | {plain.peak / 1e9:.2f} | {ours.peak / 1e9:.2f} "
-        f"| {plain.start_up['loaded']:.1f} | {plain.start_up['ready']:.1f} | {ours.start_up['ready']:.1f} |"
+        f"| {model}, {task} | {workers['plain'].peak / 1e9:.2f} | {workers['ours'].peak / 1e9:.2f} "
+        f"| {plain['loaded']:.1f} | {plain['ready']:.1f} | {ours['ready']:.1f} "
+        f"| {ours['ready'] / plain['ready']:.2f}x | {ours['packed']:.1f} |"
     )
+
+
+def medians(records: list[dict]) -> dict:
+    return {key: median(record[key] for record in records) for key in records[0]}
 
 
 def parse():
@@ -112,7 +122,8 @@ def parse():
     )
     parser.add_argument("--models", nargs="+", choices=["smolvlm", *SHAPES])
     parser.add_argument("--workloads", nargs="+", choices=[*CPU, *GPU])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--starts", type=int, default=3, help="how often start-up is timed")
     parser.add_argument(
         "--vllm-python", default=find_spec("vllm") and sys.executable, help="a Python that has vLLM"
     )
@@ -145,8 +156,9 @@ def main() -> int:
             workloads = [each for each in chosen if each.task == task and model in (each.models or [model])]
             if workloads and (task != "embed" or model in EMBEDDERS):
                 results.append(run(model, task, workloads, limits, options))
-    print("\n| Model | Plain peak, GB | Our peak, GB | Plain loaded, s | Plain warm, s | Ours warm, s |")
-    print("|---" * 6 + "|", *(line for _, line in results), sep="\n")
+    print("\n| Model | Plain peak, GB | Our peak, GB | Plain loaded, s | Plain warm, s ", end="")
+    print("| Ours warm, s | Ratio | Ours packed, s |")
+    print("|---" * 8 + "|", *(line for _, line in results), sep="\n")
     # In 16 bits, rounding alone flips a random model's tokens: there the count is to be read, not enforced.
     return int(options.device == "cpu" and not all(agreed for agreed, _ in results))
 

@@ -104,6 +104,11 @@ class Ours:
             max_pixels=ONE_TILE**2 if "SmolVLM" in source else None,
         )
 
+    def wait_for_full_speed(self) -> None:
+        """On a CPU it answers at once, and packs its weights between requests."""
+        while self.handler._service.engine.narrower.pending:
+            time.sleep(0.01)
+
     def answer(self, case: Case) -> list:
         options = {"max_new_tokens": case.max_new_tokens, "temperature": 0} if case.max_new_tokens else {}
         if self.task == "ocr":
@@ -197,7 +202,10 @@ def serve(name: str, source: str, task: str, device: str) -> None:
     loaded = time.time()
     if name == "plain":
         contender.warm_up()
-    replies.write(pickle.dumps({"loaded": loaded, "ready": time.time()}))
+    ready = time.time()
+    if name == "ours":
+        contender.wait_for_full_speed()
+    replies.write(pickle.dumps({"loaded": loaded, "ready": ready, "packed": time.time()}))
     while command := pickle.load(sys.stdin.buffer):
         case, limits = command
         if case.earlier and name != "plain":  # which keeps nothing between calls

@@ -14,7 +14,10 @@ def measure_limits(device: str) -> dict:
     side = 2048 if device == "cpu" else 8192
     linear = torch.nn.Linear(side, side, bias=False, device=device, dtype=dtype)
     inputs = torch.randn(side // 4, side, device=device, dtype=dtype)
-    layers = [linear, NarrowLinear(linear)] if device == "cpu" else [linear]
+    layers = [linear]
+    if device == "cpu":
+        layers.append(NarrowLinear(linear))
+        layers[-1].pack()
     block = torch.ones(2**28, device=device)
     with torch.inference_mode():
         product = min(_best(lambda layer=layer: layer(inputs)) for layer in layers)
@@ -44,6 +47,14 @@ def floor_seconds(ours, case, limits: dict) -> float:
         weights[layer] = inputs[0].shape[-1] * output.shape[-1]
         total += 0 if is_decoding else least(output[..., 0].numel(), weights[layer])
 
+    def counting(layer: NarrowLinear):  # lean layers call it past its hooks
+        def multiply(inputs, packed, usual=layer._multiply):
+            output = usual(inputs, packed)
+            count_layer(layer, [inputs], output)
+            return output
+
+        return mock.patch.object(layer, "_multiply", multiply)
+
     def count_step(rows):  # by the step, since a replayed CUDA graph calls no hooks
         nonlocal total, is_decoding
         layers = (*slots.decoder.text.modules(), network.lm_head)
@@ -55,7 +66,9 @@ def floor_seconds(ours, case, limits: dict) -> float:
 
     with ExitStack() as stack:
         for layer in network.modules():
-            if isinstance(layer, torch.nn.Linear | NarrowLinear):
+            if isinstance(layer, NarrowLinear):
+                stack.enter_context(counting(layer))
+            elif isinstance(layer, torch.nn.Linear):
                 stack.enter_context(layer.register_forward_hook(count_layer))
         if slots:
             stack.enter_context(mock.patch.object(slots, "step", count_step))

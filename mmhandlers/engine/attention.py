@@ -40,14 +40,16 @@ class Prefill:
         outputs = []
         for (queries, new), state, known, mask in zip(rows, self.states, self.known, self.masks, strict=True):
             state[layer, :, :, known:] = new
-            keys, values = state[layer].repeat_interleave(groups, dim=1).split(1)
+            # Each key head is a batch of its own, with the query heads that share it.
+            shared = state[layer, :, :, None].expand(-1, -1, groups, -1, -1)
+            keys, values = shared if shared.is_cpu else shared.contiguous()  # a CPU needs no copy
             if mask is None:  # is_causal aligns to the first key, so stand-in queries fill the known part
                 queries = pad(queries, (0, 0, known, 0))
             output = scaled_dot_product_attention(
-                queries, keys, values, mask, is_causal=mask is None, scale=scale
+                queries[0].unflatten(0, (-1, groups)), keys, values, mask, is_causal=mask is None, scale=scale
             )
-            outputs.append(output[:, :, -new.shape[2] :].transpose(1, 2))
-        return torch.cat(outputs, dim=1)
+            outputs.append(output[:, :, -new.shape[2] :].permute(2, 0, 1, 3))
+        return torch.cat(outputs).flatten(1, 2)[None]
 
 
 def _mask_after(known: int, state: torch.Tensor) -> torch.Tensor | None:

@@ -1,51 +1,92 @@
 """On a CPU, keep weights in 16 bits and go on computing in 32. Decoding is bound by reading them."""
 
 import logging
+import time
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import nn
+from torch.nn.functional import linear
+
+from mmhandlers.models.decoder import fits
+from mmhandlers.settings import Settings
 
 logger = logging.getLogger(__name__)
 
 TOLERANCE = 2**-24  # of a matrix's norm: what rounding to float32 already costs
 
 
+def is_float32_on_cpu(network: Any) -> bool:
+    return network.device.type == "cpu" and network.dtype == torch.float32
+
+
 class NarrowLinear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
+    """Linear layers that read the same input, with their outputs side by side. Float32 until it is packed."""
+
+    def __init__(self, *layers: nn.Linear) -> None:
         super().__init__()
-        bias = None if linear.bias is None else linear.bias.detach()
-        self.packed = torch.ops.quantized.linear_prepack_fp16(linear.weight.detach(), bias)
-        # The usual entry searches its arguments for tracing stand-ins, a quarter of a small model's step.
-        self._multiply = torch.ops.quantized.linear_dynamic_fp16.op
+        self.weights = [layer.weight.detach() for layer in layers]
+        self.biases = [None if layer.bias is None else layer.bias.detach() for layer in layers]
+        self.size = sum(weight.numel() for weight in self.weights)
+        self.packed: Any = None
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
-        return self._multiply(inputs, self.packed)
+        if self.packed is not None:
+            return self._multiply(inputs, self.packed)
+        outputs = [linear(inputs, *pair) for pair in zip(self.weights, self.biases, strict=True)]
+        return torch.cat(outputs, dim=-1) if len(outputs) > 1 else outputs[0]
+
+    def loses_nothing(self) -> bool:
+        """True of a checkpoint that was stored in 16 bits."""
+        return all(map(_fits_float16, self.weights))
+
+    def pack(self) -> None:
+        weight = torch.cat(self.weights) if len(self.weights) > 1 else self.weights[0]
+        biases = [bias for bias in self.biases if bias is not None]
+        # The usual entry searches its arguments for tracing stand-ins, a quarter of a small model's step.
+        self._multiply = torch.ops.quantized.linear_dynamic_fp16.op
+        self.packed = torch.ops.quantized.linear_prepack_fp16(weight, torch.cat(biases) if biases else None)
+        self.weights = []
 
 
-def narrow_weights(network: nn.Module) -> None:
-    """Swap the linear layers that lose nothing by it: those of a checkpoint that was stored in 16 bits."""
-    try:
-        NarrowLinear(nn.Linear(1, 1))(torch.zeros(1, 1))
-    except (AttributeError, RuntimeError):
-        logger.info("This CPU or torch build has no 16-bit weight kernel; weights stay in float32.")
-        return
-    places = [
-        (parent, name)
-        for parent in network.modules()
-        for name, child in parent.named_children()
-        # An adapter reads the weights of the layer that it wraps, and its own.
-        if type(child) is nn.Linear and name != "base_layer" and not isinstance(parent, nn.ModuleDict)
-    ]
-    places.sort(key=lambda place: -getattr(*place).weight.numel())  # so that the threads end together
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        list(pool.map(lambda place: _swap(*place), places))
+class Narrower:
+    """Packs a network's layers a few at a time: all of them take longer than loading it did."""
+
+    def __init__(self, network: Any, settings: Settings) -> None:
+        applies = settings.narrow_weights and is_float32_on_cpu(network) and fits(network)
+        # Swapped now, so that code which needs a layer's `weight` fails at start-up and not later.
+        self.pending = sorted(_swap_linears(network) if applies else [], key=lambda layer: -layer.size)
+        self._owed_seconds = 0.0
+
+    def pack_some(self) -> None:
+        """One layer for each core. They are alike in size, so the threads end together."""
+        count = torch.get_num_threads()
+        try:
+            layers = [layer for layer in self.pending[-count:] if layer.loses_nothing()]
+            with ThreadPoolExecutor(count) as pool:
+                list(pool.map(NarrowLinear.pack, layers))
+        except (AttributeError, MemoryError, RuntimeError) as error:  # no such kernel, or no room
+            logger.info("The remaining weights stay in float32: %s", error)
+            count = len(self.pending)
+        del self.pending[-count:]
+
+    def pack_for(self, seconds: float) -> None:
+        """What one call overruns is taken from the next."""
+        self._owed_seconds += seconds
+        while self.pending and self._owed_seconds > 0:
+            began = time.monotonic()
+            self.pack_some()
+            self._owed_seconds -= time.monotonic() - began
 
 
-def _swap(parent: nn.Module, name: str) -> None:
-    linear = getattr(parent, name)
-    if _fits_float16(linear.weight.detach()):
-        setattr(parent, name, NarrowLinear(linear))
+def _swap_linears(network: nn.Module) -> list[NarrowLinear]:
+    for parent in list(network.modules()):
+        for name, child in parent.named_children():
+            # An adapter reads the weights of the layer that it wraps, and its own.
+            if type(child) is nn.Linear and name != "base_layer" and not isinstance(parent, nn.ModuleDict):
+                setattr(parent, name, NarrowLinear(child))
+    return [layer for layer in network.modules() if isinstance(layer, NarrowLinear)]
 
 
 def _fits_float16(weight: torch.Tensor) -> bool:

@@ -65,9 +65,11 @@ class PackedRunner:
         """Returns how many tokens are cached of each row that it adds to `active`."""
         known: list[int] = []
         tokens, openings = 0, set()
+        lengths = [_expected_length(row) for row in self.active] if waiting else []
         for row in list(waiting):
-            if len(self.active) >= most_rows or (
-                self.active and self._bytes([*self.active, row]) > self.batch_bytes
+            length = _expected_length(row)
+            if len(lengths) >= most_rows or (
+                lengths and self._bytes(row, [*lengths, length]) > self.batch_bytes
             ):
                 break
             keys = row.layout.keys
@@ -81,6 +83,7 @@ class PackedRunner:
             openings.add(opening)
             waiting.remove(row)
             self.active.append(row)
+            lengths.append(length)
             known.append(cached)
             self._admitted_at[row] = self._prefill_seconds
             tokens += len(keys) - cached
@@ -88,15 +91,11 @@ class PackedRunner:
                 break  # where media are encoded one by one, a larger group only delays its first answer
         return known
 
-    def _bytes(self, rows: list[Row]) -> int:
-        if rows[0].prompt.sampling is None:
-            return sum(row.prompt.length for row in rows) * self.slots.token_bytes
-        answers = (
-            max(len(row.tokens), row.reached, min(row.sampling.max_new_tokens, EXPECTED_ANSWER))
-            for row in rows
-        )
-        longest = max(row.prompt.length + answer for row, answer in zip(rows, answers, strict=True))
-        return self.slots.bytes_for(len(rows), longest)
+    def _bytes(self, row: Row, lengths: list[int]) -> int:
+        """What rows of this one's kind take, at these lengths."""
+        if row.prompt.sampling is None:
+            return sum(lengths) * self.slots.token_bytes
+        return self.slots.bytes_for(len(lengths), max(lengths))
 
     def _prefill(self, running: int, known: list[int]) -> None:
         rows = self.active[running:]
@@ -172,3 +171,8 @@ class PackedRunner:
                 self.slots.move(len(self.active), slot)
         if not self.active:
             self.slots.rest()
+
+
+def _expected_length(row: Row) -> int:
+    limit = row.prompt.sampling.max_new_tokens if row.prompt.sampling else 0
+    return row.prompt.length + max(len(row.tokens), row.reached, min(limit, EXPECTED_ANSWER))

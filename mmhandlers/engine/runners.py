@@ -2,14 +2,16 @@
 
 import logging
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache
 from typing import Protocol
 
 import torch
 
 from mmhandlers.engine.graphs import StaticSlots
-from mmhandlers.engine.narrow import narrow_weights
+from mmhandlers.engine.lean import LeanLayer, fits_lean
+from mmhandlers.engine.narrow import is_float32_on_cpu
 from mmhandlers.engine.packed import PackedRunner
 from mmhandlers.engine.plain import PlainRunner
 from mmhandlers.engine.row import Row
@@ -40,34 +42,49 @@ class Runner(Protocol):
 
 def choose_runner(model: Model, settings: Settings) -> Runner:
     plain = PlainRunner(model, settings.batch_tokens)
-    network = model.network
-    if not fits(network):
+    if not fits(model.network):
         logger.info("The fast path does not fit this model; it runs in plain batches.")
-        return plain
-    if settings.narrow_weights and network.device.type == "cpu" and network.dtype == torch.float32:
-        narrow_weights(network)
-    if settings.fast_path:
+    elif settings.fast_path:
         model.decoder = model.make_decoder()
-        for name, runner in _candidates(model, model.decoder, settings):
-            if problem := _disagreement(runner, plain, model):
-                logger.warning("%s failed its start-up check and is turned off: %s", name, problem)
-            else:
-                return runner
+        reference = cache(lambda: _outputs(plain, model))
+        for name, build in _candidates(model, model.decoder, settings):
+            try:
+                return _checked(reference(), build(), model)
+            except Exception as error:
+                logger.info("The start-up check raised.", exc_info=True)
+                logger.warning(
+                    "%s failed its start-up check and is turned off: %s: %s",
+                    name,
+                    type(error).__name__,
+                    error,
+                )
         model.decoder = None
     return plain
 
 
-def _candidates(model: Model, decoder: Decoder, settings: Settings) -> Iterator[tuple[str, Runner]]:
+def _candidates(
+    model: Model, decoder: Decoder, settings: Settings
+) -> Iterator[tuple[str, Callable[[], Runner]]]:
+    """The fastest first. The next is asked for only when the last has failed."""
     device = model.network.device
     usual = int(free_on_gpu(device) * GPU_BATCH_SHARE) or CPU_BATCH_BYTES
     batch_bytes = settings.batch_mb * MB if settings.batch_mb else usual
+    layers = decoder.text.layers
+
+    def packed(slots: Slots) -> Runner:
+        return PackedRunner(model, slots, batch_bytes, settings)
+
+    def lean() -> Runner:
+        decoder.text.layers = torch.nn.ModuleList(map(LeanLayer, layers))
+        return packed(Slots(decoder))
+
     # Quantised layers read values back to the host, which a graph cannot hold.
     if settings.cuda_graphs and device.type == "cuda" and not getattr(model.network, "is_quantized", False):
-        yield (
-            "The CUDA graph path",
-            PackedRunner(model, StaticSlots(decoder, batch_bytes // 4), batch_bytes, settings),
-        )
-    yield "The fast path", PackedRunner(model, Slots(decoder), batch_bytes, settings)
+        yield "The CUDA graph path", lambda: packed(StaticSlots(decoder, batch_bytes // 4))
+    if is_float32_on_cpu(model.network) and all(map(fits_lean, layers)):
+        yield "The path of lean layers", lean
+        decoder.text.layers = layers
+    yield "The fast path", lambda: packed(Slots(decoder))
 
 
 class _Probe(Row):
@@ -88,33 +105,25 @@ class _Probe(Row):
         super().accept_vector(vector)
 
 
-def _disagreement(runner: Runner, plain: Runner, model: Model) -> str | None:
-    try:
-        (job,) = model.warm_up_jobs()
-        if model.network.device.type == "cpu" and model.answers_text:  # there, media would cost seconds
-            job = replace(job, messages=(Message("user", (Text("Hello"),)),))
-        prompt = model.encode(job)
-        prompt = replace(
-            prompt, sampling=prompt.sampling and replace(prompt.sampling, max_new_tokens=PROBE_STEPS, stop=())
-        )
-        ours, expected = (_outputs(each, _Probe(model, prompt)) for each in (runner, plain))
-        error = float((ours - expected).norm() / expected.norm().clamp(min=1))
-    except Exception as failure:
-        logger.info("The start-up check raised.", exc_info=True)
-        return f"{type(failure).__name__}: {failure}"
-    finally:
-        plain.reset()
-        runner.reset()
-    return (
-        None
-        if error <= TOLERANCE[model.network.dtype]
-        else f"its output is {error:.1%} from the plain path's"
-    )
+def _checked(expected: torch.Tensor, runner: Runner, model: Model) -> Runner:
+    error = float((_outputs(runner, model) - expected).norm() / expected.norm().clamp(min=1))
+    if not error <= TOLERANCE[model.network.dtype]:  # so that NaN fails too
+        raise ValueError(f"its output is {error:.1%} from the plain path's")
+    return runner
 
 
-def _outputs(runner: Runner, probe: _Probe) -> torch.Tensor:
+def _outputs(runner: Runner, model: Model) -> torch.Tensor:
+    (job,) = model.warm_up_jobs()
+    if model.network.device.type == "cpu" and model.answers_text:  # there, media would cost seconds
+        job = replace(job, messages=(Message("user", (Text("Hello"),)),))
+    prompt = model.encode(job)
+    sampling = prompt.sampling and replace(prompt.sampling, max_new_tokens=PROBE_STEPS, stop=())
+    probe = _Probe(model, replace(prompt, sampling=sampling))
     waiting = deque[Row]([probe])
-    with torch.inference_mode():
-        while not probe.done:
-            runner.step(waiting, 1)
+    try:
+        with torch.inference_mode():
+            while not probe.done:
+                runner.step(waiting, 1)
+    finally:
+        runner.reset()
     return torch.stack(probe.outputs)

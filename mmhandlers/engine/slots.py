@@ -22,8 +22,9 @@ class Slots:
         self.token_bytes = self.blank(1, 1).nbytes
 
     def blank(self, rows: int, tokens: int) -> torch.Tensor:
+        """Not yet written, nor zeroed."""
         layers, heads, size = self.decoder.state_shape
-        return self.decoder.embed.weight.new_zeros(layers, 2, rows, heads, tokens, size)
+        return self.decoder.embed.weight.new_empty(layers, 2, rows, heads, tokens, size)
 
     def bytes_for(self, rows: int, tokens: int) -> int:
         return self.rows_for(rows) * whole_blocks(tokens * GROWTH) * self.token_bytes
@@ -42,6 +43,7 @@ class Slots:
         self.states = self.blank(self.rows_for(rows), whole_blocks(tokens * GROWTH))
         if kept is not None:
             self.states[:, :, :in_use, :, : kept.shape[4]] = kept
+            self.states[:, :, :in_use, :, kept.shape[4] :] = 0
 
     def take(self, slot: int) -> torch.Tensor:
         # Masking is not enough: a NaN that an earlier row left would spread.

@@ -1,6 +1,7 @@
 """Every lever gives the plain path's output, whatever came before and whatever shares the batch."""
 
 import random
+import time
 from unittest import mock
 
 import pytest
@@ -8,11 +9,13 @@ import torch
 import transformers as tf
 
 from mmhandlers import EndpointHandler
-from mmhandlers.engine import attention
+from mmhandlers.engine import attention, lean
+from mmhandlers.engine.engine import Engine
 from mmhandlers.engine.graphs import StaticSlots
 from mmhandlers.engine.narrow import NarrowLinear
 from mmhandlers.engine.packed import PackedRunner
 from mmhandlers.engine.plain import PlainRunner
+from mmhandlers.engine.slots import Slots
 from mmhandlers.models.decoder import Decoder
 from tests.inputs import (
     b64,
@@ -46,6 +49,7 @@ LEVERS = {
     "small cache": {"cache_mb": 1},
     "rows take turns": {"batch_size": 2, "batch_tokens": 200},
     "little memory": {"batch_mb": 1},
+    "transformers' layers": {},
     "static shapes": {"batch_size": 5},
 }
 
@@ -92,6 +96,19 @@ def traffic(build, plain):
         yield items, results
 
 
+def layers_of(handler, kind):
+    return [layer for layer in handler._service.engine.model.network.modules() if type(layer) is kind]
+
+
+def packed_share(handler):
+    """Once the engine has been left alone for as long as it needs."""
+    deadline = time.monotonic() + 120
+    while handler._service.engine.narrower.pending and time.monotonic() < deadline:
+        time.sleep(0.01)
+    layers = layers_of(handler, NarrowLinear)
+    return sum(layer.packed is not None for layer in layers) / len(layers)
+
+
 @pytest.fixture(scope="module", params=BUILDS)
 def recorded(request, tiny):
     settings = {"task": "vl-chat"} if request.param == "glm_ocr" else {}
@@ -100,11 +117,15 @@ def recorded(request, tiny):
 
 
 @pytest.mark.parametrize("lever", LEVERS)
-def test_a_lever_changes_no_output(recorded, lever):
+def test_a_lever_changes_no_output(recorded, lever, monkeypatch):
     folder, settings, batches = recorded
+    as_on_a_gpu = lever in ("transformers' layers", "static shapes")
+    if as_on_a_gpu:
+        monkeypatch.setattr(lean, "FITTING_LAYERS", ())
     handler = EndpointHandler(folder, **settings, **LEVERS[lever])
     runner = handler._service.engine.runner
     assert type(runner) is (PlainRunner if lever == "padded batches" else PackedRunner)
+    assert bool(layers_of(handler, lean.LeanLayer)) == (not as_on_a_gpu and lever != "padded batches")
     if lever == "static shapes":
         runner.slots = StaticSlots(runner.decoder, kept_bytes=10**7)
     for items, expected in batches:
@@ -112,26 +133,61 @@ def test_a_lever_changes_no_output(recorded, lever):
         assert results == [pytest.approx(result, abs=2e-5) for result in expected]
 
 
-@pytest.mark.parametrize("build", BUILDS)
-def test_narrow_weights_change_no_output(tiny_copy, build):
-    folder = tiny_copy(build)
-    weights = folder / "backbone" if build == "projector" else folder
+def in_16_bits(folder):
+    """Also with norms and biases of their own: a fresh build's are all ones and zeros."""
+    weights = folder / "backbone" if (folder / "backbone").is_dir() else folder
     network = getattr(tf, tf.AutoConfig.from_pretrained(weights).architectures[0]).from_pretrained(weights)
+    generator = torch.Generator().manual_seed(0)
+    for weight in network.parameters():
+        if weight.ndim == 1:
+            weight.data += 0.2 * torch.randn(weight.shape, generator=generator)
     network.bfloat16().save_pretrained(folder / "rounded")
     (folder / "rounded" / "model.safetensors").replace(weights / "model.safetensors")
-    narrow, wide = EndpointHandler(folder), EndpointHandler(folder, **PLAIN)
-    assert not any(type(layer) is torch.nn.Linear for layer in narrow._service.engine.model.network.modules())
-    body = {"inputs": [one_request(build, seed) for seed in range(4)]}
-    assert list(map(content_of, narrow(body))) == [
-        pytest.approx(content_of(reply), abs=2e-5) for reply in wide(body)
-    ]
+    return folder
+
+
+def answers(handler, build):
+    replies = handler({"inputs": [one_request(build, seed) for seed in range(4)]})
+    return [content_of(reply) for reply in replies]
+
+
+def about(expected):
+    return [pytest.approx(each, abs=2e-5) for each in expected]
+
+
+@pytest.mark.parametrize("fast_path", [True, False])
+@pytest.mark.parametrize("build", BUILDS)
+def test_narrow_weights_change_no_output(tiny_copy, build, fast_path):
+    folder = in_16_bits(tiny_copy(build))
+    narrow = EndpointHandler(folder, fast_path=fast_path)
+    assert (packed_share(narrow), layers_of(narrow, torch.nn.Linear)) == (1, [])
+    assert bool(layers_of(narrow, lean.LeanLayer)) == fast_path
+    assert answers(narrow, build) == about(answers(EndpointHandler(folder, **PLAIN), build))
+
+
+def test_start_up_packs_nothing_and_an_engine_that_is_never_idle_packs_all(tiny_copy, monkeypatch):
+    folder = in_16_bits(tiny_copy("qwen3_vl"))
+    expected = answers(EndpointHandler(folder, **PLAIN), "qwen3_vl")
+    monkeypatch.setattr(Engine, "_pack_while_idle", lambda _: None)
+    busy = EndpointHandler(folder, cache_mb=0)
+    assert all(layer.packed is None for layer in layers_of(busy, NarrowLinear))
+    for _ in range(1000):  # each step earns packing as much time as it took
+        assert answers(busy, "qwen3_vl") == about(expected)
+        if not busy._service.engine.narrower.pending:
+            break
+    assert all(layer.packed is not None for layer in layers_of(busy, NarrowLinear))
+
+
+def test_without_the_kernel_weights_stay_wide(tiny_copy):
+    folder = in_16_bits(tiny_copy("qwen2_vl"))
+    with mock.patch.object(torch.ops.quantized, "linear_prepack_fp16", side_effect=RuntimeError("no engine")):
+        wide = EndpointHandler(folder)
+        assert packed_share(wide) == 0
+    assert answers(wide, "qwen2_vl") == answers(EndpointHandler(folder, **PLAIN), "qwen2_vl")
 
 
 def test_float32_weights_are_not_narrowed(handler):
-    assert not any(
-        isinstance(layer, NarrowLinear)
-        for layer in handler("qwen2_vl")._service.engine.model.network.modules()
-    )
+    assert packed_share(handler("qwen2_vl")) == 0
 
 
 def work_for(handler, body):
@@ -174,6 +230,31 @@ def test_a_fast_path_that_disagrees_steps_aside(tiny, handler, monkeypatch, capl
     assert "failed its start-up check" in caplog.text
     monkeypatch.undo()
     assert chat(one_request("qwen2_vl")) == handler("qwen2_vl")(one_request("qwen2_vl"))
+
+
+@pytest.mark.parametrize("turn", [lambda _, size: torch.eye(size), mock.Mock(side_effect=AttributeError)])
+def test_lean_layers_that_disagree_or_cannot_be_built_step_aside(tiny, handler, monkeypatch, caplog, turn):
+    expected = handler("qwen2_vl")(one_request("qwen2_vl"))
+    monkeypatch.setattr(lean, "_quarter_turn", turn)
+    chat = EndpointHandler(tiny("qwen2_vl"))
+    assert "lean layers failed its start-up check" in caplog.text
+    assert (type(chat._service.engine.runner), layers_of(chat, lean.LeanLayer)) == (PackedRunner, [])
+    assert chat(one_request("qwen2_vl")) == expected
+
+
+def test_memory_that_was_never_written_is_never_read(tiny, handler, monkeypatch):
+    blank = Slots.blank
+    monkeypatch.setattr(Slots, "blank", lambda *arguments: blank(*arguments).fill_(torch.nan))
+    items = [
+        {"prompt": "Why? " * count, "max_new_tokens": limit}
+        for count, limit in ((1, 300), (9, 5), (4, 280), (2, 9))
+    ]
+    expected = handler("qwen2_vl", **PLAIN)(items)
+    chat = EndpointHandler(tiny("qwen2_vl"), batch_size=3)
+    runner = chat._service.engine.runner
+    assert chat(items) == expected
+    runner.slots = StaticSlots(runner.decoder, kept_bytes=10**7)
+    assert chat(items) == expected
 
 
 def test_a_model_that_does_not_fit_takes_the_plain_path(tiny_copy, handler):

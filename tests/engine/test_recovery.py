@@ -19,7 +19,7 @@ def chat(handler, fast_path):
 @pytest.fixture
 def in_a_layer(chat):
     """Run a function on the hidden states that reach a decoder layer."""
-    layer, hooks = chat._service.engine.model.network.get_decoder().layers[1].mlp, []
+    layer, hooks = chat._service.engine.model.network.get_decoder().layers[1], []
     yield lambda function: hooks.append(
         layer.register_forward_pre_hook(lambda _, inputs: function(inputs[0]))
     )
