@@ -1,6 +1,5 @@
 """The one way of a request: items, their media, jobs, prompts, results, replies."""
 
-import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -16,6 +15,7 @@ from mmhandlers.media.loading import SIDE_BY_SIDE, Loader
 from mmhandlers.models.base import Prompt
 from mmhandlers.models.jobs import Generation, Job, Result
 from mmhandlers.payload.request import Item
+from mmhandlers.progress import Progress
 from mmhandlers.tasks.base import Outcome, Task
 
 ENCODERS = 2
@@ -32,37 +32,6 @@ class AnyEngine(Protocol):
     def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]: ...
 
 
-class _Progress:
-    """Tells the text of an item's jobs in their order, though they run side by side.
-
-    So a call for one job means that those before it ended well, and that their whole text has been told.
-    """
-
-    def __init__(self, tell: Callable[[int, str], None], count: int) -> None:
-        self._tell = tell
-        self._texts = [""] * count
-        self._ended: set[int] = set()
-        self._current = 0
-        self._lock = threading.Lock()
-
-    def wrote(self, index: int, text: str) -> None:
-        with self._lock:
-            self._texts[index] = text
-            if index == self._current:
-                self._tell(index, text)
-
-    def ended(self, index: int, future: Future[Result]) -> None:
-        result = _outcome(future)
-        if not isinstance(result, Generation):
-            return
-        self.wrote(index, result.text)
-        with self._lock:
-            self._ended.add(index)
-            while self._current in self._ended and self._current + 1 < len(self._texts):
-                self._current += 1
-                self._tell(self._current, self._texts[self._current])
-
-
 @dataclass
 class _Work:
     """One item of the request, and what has become of it so far."""
@@ -71,7 +40,7 @@ class _Work:
     jobs: list[Job] = field(default_factory=list)
     results: dict[int, Future[Result] | MMHandlersError] = field(default_factory=dict)
     media_seconds: float = 0.0
-    progress: _Progress | None = None
+    progress: Progress | None = None
 
 
 class Run:
@@ -125,7 +94,7 @@ class Run:
             prepared = self._attempt(self._prepare, work.item)
             work.item, work.jobs = (prepared, []) if isinstance(prepared, MMHandlersError) else prepared
         if self.on_text and isinstance(work.item, Item):
-            work.progress = _Progress(partial(self.on_text, work.item), len(work.jobs))
+            work.progress = Progress(partial(self.on_text, work.item), len(work.jobs))
         work.media_seconds += time.perf_counter() - began
         return work
 
