@@ -10,6 +10,7 @@ from mmhandlers.errors import InputError
 from mmhandlers.media.parts import naming
 from mmhandlers.media.sniff import detect_kind
 from mmhandlers.payload.content import CONTENT
+from mmhandlers.payload.request import TOKEN_LIMIT_KEYS
 from mmhandlers.server.bodies import Body, Form, parse_json
 from mmhandlers.server.gate import Call
 from mmhandlers.server.parameters import printable
@@ -81,4 +82,8 @@ def _with_parameters(body: Any, query: dict[str, Any]) -> Any:
         return body
     body = body if isinstance(body, dict) else {"inputs": body}
     own = body.get("parameters")
-    return body | {"parameters": query | own if isinstance(own, dict) else query if own is None else own}
+    if not isinstance(own, dict):
+        return body | {"parameters": query if own is None else own}
+    if any(own.get(key) is not None for key in TOKEN_LIMIT_KEYS):  # one option, under several names
+        query = {key: value for key, value in query.items() if key not in TOKEN_LIMIT_KEYS}
+    return body | {"parameters": query | own}

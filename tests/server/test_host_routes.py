@@ -40,8 +40,9 @@ def test_raw_audio_and_video(live, handler):
     assert reply == handler("qwen2_vl")({"video": video})
 
 
-def test_the_bodys_parameters_win_over_the_query(live):
-    body = {"inputs": {"prompt": "Hi"}, "parameters": {"max_new_tokens": 2}}
+@pytest.mark.parametrize("name", ["max_new_tokens", "max_tokens"])
+def test_the_bodys_parameters_win_over_the_query(live, name):
+    body = {"inputs": {"prompt": "Hi"}, "parameters": {name: 2}}
     reply = live("qwen2_vl").post("/?max_new_tokens=5&details=true", json=body).json()
     assert reply["usage"]["completion_tokens"] == 2
 
