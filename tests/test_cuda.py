@@ -3,6 +3,7 @@ import pytest
 import torch
 
 from mmhandlers import EndpointHandler
+from mmhandlers.engine.graphs import StaticSlots
 from tests.inputs import content_of, one_request
 
 pytestmark = pytest.mark.cuda
@@ -37,6 +38,17 @@ def test_every_task_answers_like_the_cpu(handler, tiny, build, dtype):
             sum(ours.split()[0] == theirs.split()[0] for ours, theirs in zip(results, expected, strict=True))
             >= 5
         )
+
+
+@pytest.mark.parametrize("build", ["qwen2_vl", "qwen3_vl", "idefics3", "projector", "qwen2_audio", "glm_ocr"])
+def test_graphs_pass_their_check_and_change_no_output(tiny, build):
+    graphs, plain = (
+        EndpointHandler(tiny(build), device="cuda", dtype="float32", fast_path=on) for on in (True, False)
+    )
+    assert type(graphs._service.engine.runner.slots) is StaticSlots
+    for count in (1, 5, 2, 5):  # new shapes are recorded, and old ones replayed
+        body = {"inputs": [one_request(build, count + seed) for seed in range(count)]}
+        assert graphs(body) == plain(body)
 
 
 @pytest.mark.parametrize(
