@@ -12,7 +12,7 @@ from mmhandlers.backend.engine import RemoteEngine
 from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import MMHandlersError, StartupError
 from mmhandlers.media.budget import Budget
-from mmhandlers.models.files import ModelFiles, holds_weights
+from mmhandlers.models.files import ModelFiles
 from mmhandlers.models.kinds import LOADERS
 from mmhandlers.models.loading import Checkpoint
 from mmhandlers.models.placement import choose_placement
@@ -33,7 +33,7 @@ class Service:
         if location and folder is None:
             overrides = {"model_id": location, **overrides}
         self.settings = settings = load_settings(folder, **overrides)
-        task_type, files = choose_task_and_weights(folder, with_described_model(folder, settings))
+        task_type, files = choose_task_and_weights(folder, settings)
         self.engine, where = on_a_passing_thread(_start_engine, task_type, files, settings)
         self.task = task_type(self.engine.model, settings)
         self._warm_up()
@@ -71,14 +71,6 @@ class Service:
                 future.result()
         except MMHandlersError as error:
             raise StartupError(f"{model.source} loaded, but failed its first request. {error}") from error
-
-
-def with_described_model(folder: Path | None, settings: Settings) -> Settings:
-    """With a backend, a folder is the model even though it holds no weights."""
-    if not settings.backend_url or settings.model_id or folder is None or holds_weights(folder):
-        return settings
-    is_model = (folder / "config.json").is_file()
-    return settings.model_copy(update={"model_id": str(folder.absolute())}) if is_model else settings
 
 
 def _start_engine(

@@ -63,6 +63,8 @@ def _named_weights(folder: Path | None, settings: Settings, task: type[Task] | N
         if settings.model_id:
             logger.warning("%s holds weights, so MMHANDLERS_MODEL_ID is not used.", folder)
         return ModelFiles(str(folder))
+    if folder and settings.backend_url and not settings.model_id and (folder / "config.json").is_file():
+        return ModelFiles(str(folder.absolute()))  # the backend holds its weights
     name = settings.model_id or (
         os.environ.get("QWEN_MODEL_ID", "").strip() if kind in (None, "audio") else ""
     )

@@ -11,7 +11,6 @@ from typing import Any
 
 from mmhandlers.errors import StartupError
 from mmhandlers.models.files import ModelFiles
-from mmhandlers.service import with_described_model
 from mmhandlers.settings import PREFIX, SETTINGS_FILE, UNPREFIXED, Settings, load_settings, read_settings_file
 from mmhandlers.tasks.base import Task
 from mmhandlers.tasks.choice import choose_task_and_weights
@@ -36,7 +35,7 @@ def without_variables() -> Iterator[None]:
 
 def choose_as_the_host(folder: Path, settings: Settings) -> tuple[type[Task], ModelFiles]:
     with without_variables():
-        return choose_task_and_weights(folder, with_described_model(folder, settings))
+        return choose_task_and_weights(folder, settings)
 
 
 def stored_values(folder: Path) -> dict[str, Any]:
