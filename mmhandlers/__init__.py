@@ -1,5 +1,6 @@
 """One Inference Endpoints handler for multimodal models. Public: the names below and mmhandlers.tasks."""
 
+import gc
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -35,4 +36,10 @@ def __getattr__(name: str) -> Any:
     if name != "EndpointHandler":
         raise AttributeError(f"module 'mmhandlers' has no attribute {name!r}")
     check_stack()
-    return import_module("mmhandlers.endpoint").EndpointHandler
+    was_collecting = gc.isenabled()
+    gc.disable()  # its passes over the objects of torch and transformers are a sixth of their import time
+    try:
+        return import_module("mmhandlers.endpoint").EndpointHandler
+    finally:
+        if was_collecting:
+            gc.enable()

@@ -1,5 +1,6 @@
 """The three things that a user copies into a model repo."""
 
+import gc
 import json
 import shutil
 import subprocess
@@ -82,3 +83,14 @@ def test_the_import_rules():
     command = [Path(sys.executable).with_name("lint-imports"), "--no-cache"]
     result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout
+
+
+@pytest.mark.parametrize("switch", ["enable", "disable"])
+def test_the_import_leaves_the_garbage_collector_as_it_was(switch):
+    getattr(gc, switch)()
+    try:
+        from mmhandlers import EndpointHandler  # noqa: F401
+
+        assert gc.isenabled() == (switch == "enable")
+    finally:
+        gc.enable()
