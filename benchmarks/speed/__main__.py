@@ -59,9 +59,10 @@ def agrees(ours, plain) -> bool:
 
 def measure(model: str, workload: Workload, workers: dict, limits: dict, rounds: int) -> bool:
     medium = "audio" if "audio" in model else "image"
-    counted, *cases = (
-        workload.make(Maker(f"{workload.title}{index}", medium)) for index in range(rounds + 1)
+    first, counted, *cases = (
+        workload.make(Maker(f"{workload.title}{index}", medium)) for index in range(rounds + 2)
     )
+    workers["ours"].ask(first)  # so that the counted round, like the timed ones, finds the instruction cached
     floor = workers["ours"].ask(counted, limits)
     seconds, same = {name: [] for name in workers}, {name: [] for name in workers}
     for index, case in enumerate(cases):

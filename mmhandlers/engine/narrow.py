@@ -54,7 +54,7 @@ class Narrower:
     """Packs a network's layers a few at a time: all of them take longer than loading it did."""
 
     def __init__(self, network: Any, settings: Settings) -> None:
-        applies = settings.narrow_weights and is_float32_on_cpu(network) and fits(network)
+        applies = settings.narrow_weights and is_float32_on_cpu(network) and fits(network) and _has_kernel()
         # Swapped now, so that code which needs a layer's `weight` fails at start-up and not later.
         self.pending = sorted(_swap_linears(network) if applies else [], key=lambda layer: -layer.size)
         self._owed_seconds = 0.0
@@ -66,8 +66,8 @@ class Narrower:
             layers = [layer for layer in self.pending[-count:] if layer.loses_nothing()]
             with ThreadPoolExecutor(count) as pool:
                 list(pool.map(NarrowLinear.pack, layers))
-        except (AttributeError, MemoryError, RuntimeError) as error:  # no such kernel, or no room
-            logger.info("The remaining weights stay in float32: %s", error)
+        except (MemoryError, RuntimeError):  # no room, or the process is ending
+            logger.debug("The remaining weights stay in float32.", exc_info=True)
             count = len(self.pending)
         del self.pending[-count:]
 
@@ -78,6 +78,17 @@ class Narrower:
             began = time.monotonic()
             self.pack_some()
             self._owed_seconds -= time.monotonic() - began
+
+
+def _has_kernel() -> bool:
+    try:
+        probe = NarrowLinear(nn.Linear(1, 1))
+        probe.pack()
+        probe(torch.zeros(1, 1))
+    except (AttributeError, RuntimeError):
+        logger.info("This CPU or torch build has no 16-bit weight kernel; weights stay in float32.")
+        return False
+    return True
 
 
 def _swap_linears(network: nn.Module) -> list[NarrowLinear]:

@@ -1,22 +1,19 @@
 """Every lever gives the plain path's output, whatever came before and whatever shares the batch."""
 
 import random
-import time
 from unittest import mock
 
 import pytest
 import torch
-import transformers as tf
 
 from mmhandlers import EndpointHandler
 from mmhandlers.engine import attention, lean
-from mmhandlers.engine.engine import Engine
 from mmhandlers.engine.graphs import StaticSlots
-from mmhandlers.engine.narrow import NarrowLinear
 from mmhandlers.engine.packed import PackedRunner
 from mmhandlers.engine.plain import PlainRunner
 from mmhandlers.engine.slots import Slots
 from mmhandlers.models.decoder import Decoder
+from tests.engine.builds import BUILDS, PLAIN, layers_of
 from tests.inputs import (
     b64,
     content_of,
@@ -31,17 +28,6 @@ from tests.inputs import (
     wav,
 )
 
-BUILDS = [
-    "qwen2_vl",
-    "qwen2_5_vl",
-    "qwen3_vl",
-    "glm_ocr",
-    "idefics3",
-    "qwen2_audio",
-    "projector",
-    "qwen3_vl_embedding",
-]
-PLAIN = {"fast_path": False, "narrow_weights": False, "cache_mb": 0, "batch_size": 1}
 LEVERS = {
     "all": {},
     "padded batches": {"fast_path": False},
@@ -96,19 +82,6 @@ def traffic(build, plain):
         yield items, results
 
 
-def layers_of(handler, kind):
-    return [layer for layer in handler._service.engine.model.network.modules() if type(layer) is kind]
-
-
-def packed_share(handler):
-    """Once the engine has been left alone for as long as it needs."""
-    deadline = time.monotonic() + 120
-    while handler._service.engine.narrower.pending and time.monotonic() < deadline:
-        time.sleep(0.01)
-    layers = layers_of(handler, NarrowLinear)
-    return sum(layer.packed is not None for layer in layers) / len(layers)
-
-
 @pytest.fixture(scope="module", params=BUILDS)
 def recorded(request, tiny):
     settings = {"task": "vl-chat"} if request.param == "glm_ocr" else {}
@@ -131,63 +104,6 @@ def test_a_lever_changes_no_output(recorded, lever, monkeypatch):
     for items, expected in batches:
         results = [content_of(reply) for reply in handler({"inputs": items})]
         assert results == [pytest.approx(result, abs=2e-5) for result in expected]
-
-
-def in_16_bits(folder):
-    """Also with norms and biases of their own: a fresh build's are all ones and zeros."""
-    weights = folder / "backbone" if (folder / "backbone").is_dir() else folder
-    network = getattr(tf, tf.AutoConfig.from_pretrained(weights).architectures[0]).from_pretrained(weights)
-    generator = torch.Generator().manual_seed(0)
-    for weight in network.parameters():
-        if weight.ndim == 1:
-            weight.data += 0.2 * torch.randn(weight.shape, generator=generator)
-    network.bfloat16().save_pretrained(folder / "rounded")
-    (folder / "rounded" / "model.safetensors").replace(weights / "model.safetensors")
-    return folder
-
-
-def answers(handler, build):
-    replies = handler({"inputs": [one_request(build, seed) for seed in range(4)]})
-    return [content_of(reply) for reply in replies]
-
-
-def about(expected):
-    return [pytest.approx(each, abs=2e-5) for each in expected]
-
-
-@pytest.mark.parametrize("fast_path", [True, False])
-@pytest.mark.parametrize("build", BUILDS)
-def test_narrow_weights_change_no_output(tiny_copy, build, fast_path):
-    folder = in_16_bits(tiny_copy(build))
-    narrow = EndpointHandler(folder, fast_path=fast_path)
-    assert (packed_share(narrow), layers_of(narrow, torch.nn.Linear)) == (1, [])
-    assert bool(layers_of(narrow, lean.LeanLayer)) == fast_path
-    assert answers(narrow, build) == about(answers(EndpointHandler(folder, **PLAIN), build))
-
-
-def test_start_up_packs_nothing_and_an_engine_that_is_never_idle_packs_all(tiny_copy, monkeypatch):
-    folder = in_16_bits(tiny_copy("qwen3_vl"))
-    expected = answers(EndpointHandler(folder, **PLAIN), "qwen3_vl")
-    monkeypatch.setattr(Engine, "_pack_while_idle", lambda _: None)
-    busy = EndpointHandler(folder, cache_mb=0)
-    assert all(layer.packed is None for layer in layers_of(busy, NarrowLinear))
-    for _ in range(1000):  # each step earns packing as much time as it took
-        assert answers(busy, "qwen3_vl") == about(expected)
-        if not busy._service.engine.narrower.pending:
-            break
-    assert all(layer.packed is not None for layer in layers_of(busy, NarrowLinear))
-
-
-def test_without_the_kernel_weights_stay_wide(tiny_copy):
-    folder = in_16_bits(tiny_copy("qwen2_vl"))
-    with mock.patch.object(torch.ops.quantized, "linear_prepack_fp16", side_effect=RuntimeError("no engine")):
-        wide = EndpointHandler(folder)
-        assert packed_share(wide) == 0
-    assert answers(wide, "qwen2_vl") == answers(EndpointHandler(folder, **PLAIN), "qwen2_vl")
-
-
-def test_float32_weights_are_not_narrowed(handler):
-    assert packed_share(handler("qwen2_vl")) == 0
 
 
 def work_for(handler, body):
