@@ -67,7 +67,11 @@ class StaticSlots(Slots):
                 forward()  # libraries set themselves up on a first run, which must not be recorded
             torch.cuda.current_stream().wait_stream(stream)
             graph = torch.cuda.CUDAGraph()
-            with torch.cuda.graph(graph, capture_error_mode="thread_local", **self._recording):
+            # After a failed capture, torch.cuda.graph does not give the usual stream back.
+            with (
+                torch.cuda.stream(stream),
+                torch.cuda.graph(graph, capture_error_mode="thread_local", **self._recording),
+            ):
                 logits = forward()
 
         def replay() -> torch.Tensor:
