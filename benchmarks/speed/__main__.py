@@ -26,6 +26,7 @@ USUAL_MODELS = {
 }
 EMBEDDERS = ("smolvlm", "qwen3-vl-2b", "qwen3-vl-8b")
 SAME_COSINE = 0.9999
+ROUNDED_COSINE = 0.99  # what a GPU must reach in 16 bits
 
 
 class Worker:
@@ -51,22 +52,33 @@ class Worker:
         self.process.communicate(pickle.dumps(None))
 
 
-def agrees(ours, plain) -> bool:
+def agrees(ours, plain, cosine: float = SAME_COSINE) -> bool:
+    return ours.strip() == plain.strip() if isinstance(ours, str) else bool(np.dot(ours, plain) >= cosine)
+
+
+def is_sound(ours, plain, device: str) -> bool:
+    """In 16 bits, rounding alone flips a random model's tokens: there the count is read, not enforced."""
     return (
-        ours.strip() == plain.strip() if isinstance(ours, str) else bool(np.dot(ours, plain) >= SAME_COSINE)
+        agrees(ours, plain)
+        if device == "cpu"
+        else isinstance(ours, str) or agrees(ours, plain, ROUNDED_COSINE)
     )
 
 
-def measure(model: str, workload: Workload, workers: dict, limits: dict, rounds: int) -> bool:
+def measure(model: str, workload: Workload, workers: dict, limits: dict, options) -> bool:
     medium = "audio" if "audio" in model else "image"
     first, counted, *cases = (
-        workload.make(Maker(f"{workload.title}{index}", medium)) for index in range(rounds + 2)
+        workload.make(Maker(f"{workload.title}{index}", medium)) for index in range(options.rounds + 2)
     )
-    workers["ours"].ask(first)  # so that the counted round, like the timed ones, finds the instruction cached
+    for worker in workers.values():  # not timed
+        worker.ask(first)
     floor = workers["ours"].ask(counted, limits)
     seconds, same = {name: [] for name in workers}, {name: [] for name in workers}
+    sound = []
     for index, case in enumerate(cases):
         replies = {name: workers[name].ask(case) for name in sorted(workers, reverse=index % 2 == 1)}
+        pairs = zip(replies["ours"]["outputs"], replies["plain"]["outputs"], strict=True)
+        sound += [is_sound(*pair, options.device) for pair in pairs]
         for name, reply in replies.items():
             workers[name].peak = reply["peak"]
             seconds[name].append(reply["seconds"])
@@ -85,7 +97,7 @@ def measure(model: str, workload: Workload, workers: dict, limits: dict, rounds:
         f"| {sum(same['ours'])}/{len(same['ours'])} | {floor / median(seconds['ours']):.0%} | {vllm} |",
         flush=True,
     )
-    return all(same["ours"])
+    return all(sound)
 
 
 def run(model: str, task: str, workloads: list[Workload], limits: dict, options) -> tuple[bool, str]:
@@ -103,7 +115,7 @@ def run(model: str, task: str, workloads: list[Workload], limits: dict, options)
         for name, python in pythons.items():
             workers[name] = Worker(python, name, source, task, options.device, log)
             stack.callback(workers[name].close)
-        agreed = [measure(model, workload, workers, limits, options.rounds) for workload in workloads]
+        agreed = [measure(model, workload, workers, limits, options) for workload in workloads]
     plain, ours = (medians([workers[name].start_up, *earlier]) for name, earlier in starts.items())
     return all(agreed), (
         f"| {model}, {task} | {workers['plain'].peak / 1e9:.2f} | {workers['ours'].peak / 1e9:.2f} "
@@ -160,8 +172,7 @@ def main() -> int:
     print("\n| Model | Plain peak, GB | Our peak, GB | Plain loaded, s | Plain warm, s ", end="")
     print("| Ours warm, s | Ratio | Ours packed, s |")
     print("|---" * 8 + "|", *(line for _, line in results), sep="\n")
-    # In 16 bits, rounding alone flips a random model's tokens: there the count is to be read, not enforced.
-    return int(options.device == "cpu" and not all(agreed for agreed, _ in results))
+    return int(not all(agreed for agreed, _ in results))
 
 
 sys.exit(main())

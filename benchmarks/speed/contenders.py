@@ -4,7 +4,7 @@ import base64
 import io
 import os
 import pickle
-import resource
+import re
 import sys
 import time
 from pathlib import Path
@@ -103,6 +103,9 @@ class Ours:
             dtype="float32" if device == "cpu" else "bfloat16",
             max_pixels=ONE_TILE**2 if "SmolVLM" in source else None,
         )
+        slots = type(getattr(self.handler._service.engine.runner, "slots", None)).__name__
+        if slots != ("Slots" if device == "cpu" else "StaticSlots"):
+            sys.exit("The fastest path stepped aside at start-up, so there is nothing to time.")
 
     def wait_for_full_speed(self) -> None:
         """On a CPU it answers at once, and packs its weights between requests."""
@@ -190,7 +193,8 @@ def pages_of(item: dict):
 
 def peak_bytes(device: str) -> int:
     if device == "cpu":
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+        # Not ru_maxrss, which starts at the parent's peak.
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     return sys.modules["torch"].cuda.max_memory_allocated()
 
 
