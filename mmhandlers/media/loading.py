@@ -50,6 +50,7 @@ class Loader:
     def load(self, messages: Messages) -> Messages:
         references = parts_of(messages, Reference)
         for reference in references:  # before anything is fetched
+            self.warnings += reference.warnings
             if reference.kind != "file":
                 with naming(reference.field):
                     self._check_usable(reference.kind)

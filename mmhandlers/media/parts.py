@@ -50,6 +50,7 @@ class Reference:
     pages: str | None = None
     password: str | None = None
     sample_rate: int | None = None
+    warnings: tuple[str, ...] = ()  # about how it was named
 
 
 @dataclass(frozen=True)

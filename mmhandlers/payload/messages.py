@@ -117,14 +117,17 @@ def read_reference(kind: Kind, value: Any, field: str, options: MediaOptions) ->
     source, *others = _sources(kind, value, field) or [None]
     if source is None:
         raise InputError(f"Invalid {field}: it has no source; put base64, a data URI or a URL in '{kind}'.")
-    if not all(is_same(source, other) for other in others):
-        raise InputError(f"Invalid {field}: it holds two different sources; give each a place of its own.")
+    # The first wins, as 'image' does over 'image_url' in the hand-written handlers.
+    differ = not all(is_same(source, other) for other in others)
+    warnings = (
+        (f"{field} holds two different sources; only one was used. Give each a part.",) if differ else ()
+    )
     if isinstance(source, bytearray | memoryview):
         source = bytes(source)
     if kind == "video" and isinstance(source, list):
-        source = [
-            read_reference("image", frame, f"{field}[{i}]", options).source for i, frame in enumerate(source)
-        ]
+        frames = [read_reference("image", frame, f"{field}[{i}]", options) for i, frame in enumerate(source)]
+        source = [frame.source for frame in frames]
+        warnings += tuple(warning for frame in frames for warning in frame.warnings)
     elif not isinstance(source, _source_types(kind)):
         raise InputError(f"Invalid {field}: should be base64, a data URI or a URL.")
     values = options.model_dump()
@@ -134,7 +137,9 @@ def read_reference(kind: Kind, value: Any, field: str, options: MediaOptions) ->
         raise InputError(f"Invalid {field}: give both 'resized_height' and 'resized_width', or neither.")
     values["fps"] = values.get("sample_fps") or values["fps"]
     sizing = Sizing(**{key.name: values[key.name] for key in fields(Sizing) if key.name in values})
-    return Reference(kind, source, field, sizing, options.pages, options.password, options.sample_rate)
+    return Reference(
+        kind, source, field, sizing, options.pages, options.password, options.sample_rate, warnings
+    )
 
 
 def _source_types(kind: Kind) -> tuple[type, ...]:

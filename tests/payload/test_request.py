@@ -92,8 +92,6 @@ def test_every_dialect_of_a_part(part, kind):
         (user({"type": "file", "file": {"file_id": "f"}}), "file_id"),
         (user({"type": "text", "text": "a", "image": "S"}), "two kinds"),
         (user({"type": "text", "text": "a", "url": "S"}), "two kinds"),
-        (user({"type": "image", "image": "S", "image_url": "T"}), "two different sources"),
-        (user({"type": "input_audio", "input_audio": {"data": "S", "url": "T"}}), "two different sources"),
         (user({"type": "file", "file": {"file_data": "S", "pages": "2"}}), "'pages' is not read"),
         (user("a") | {"image_url": "S"}, r"\[0\]\.image_url"),
         (user({"type": "video", "video": "S", "fps": 1, "nframes": 2}), "not both"),

@@ -113,3 +113,13 @@ def test_media_in_a_dummy_inputs_are_named(handler):
         "'image'"
         in handler("qwen2_vl")({"inputs": {"image": picture()}, "messages": [user("?")]})["warnings"][0]
     )
+
+
+@pytest.mark.parametrize("other", ["image_url", "url", "path"])
+def test_of_two_sources_in_a_part_the_existing_key_wins_with_a_warning(handler, other):
+    chat, part = handler("qwen2_vl"), image_part(picture(0))
+    alone = chat({"messages": [user(part, "What?")]})
+    assert chat({"messages": [user(part | {other: part["image"]}, "What?")]}) == alone
+    both = chat({"messages": [user({other: uri(picture(1))} | part, "What?")]})
+    assert both["output"] == alone["output"]
+    assert "messages[0].content[0] holds two different sources" in both["warnings"][0]
