@@ -175,10 +175,20 @@ def test_the_repo_holds_the_folder_that_was_checked(hub, tiny_copy):
     command("pack", folder)
     deploy(hub, model=folder)
     hub.repos["me/glm-ocr-endpoint"]["adapter_config.json"] = b"{}"
-    assert "Replace all the files" in deploy(hub, model=folder)
+    assert "Delete from it: adapter_config.json." in deploy(hub, model=folder)
     assert "adapter_config.json" not in hub.repos["me/glm-ocr-endpoint"]
     (folder / "latest").symlink_to(folder / "mmhandlers")
     assert "latest is a link to a folder" in hub.run("deploy", folder, "--yes")[1]
+
+
+def test_a_folder_without_weights_does_not_replace_a_repo_that_has_them(hub, tiny_copy, tmp_path):
+    folder = tiny_copy("glm_ocr")
+    command("pack", folder)
+    deploy(hub, model=folder)
+    command("pack", tmp_path / "link", "--task", "ocr", "--model", MODEL)
+    hub.writes.clear()
+    said = hub.run("deploy", tmp_path / "link", "--name", "glm-ocr-endpoint", "--yes")[1]
+    assert ("holds weights" in said, hub.writes) == (True, [])
 
 
 def test_other_repos_and_endpoints_are_left_alone(hub, tiny):

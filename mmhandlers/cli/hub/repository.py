@@ -4,12 +4,13 @@ import argparse
 import json
 import shutil
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
-from huggingface_hub.utils import tqdm
+from huggingface_hub.utils import filter_repo_objects, tqdm
 
 from mmhandlers.cli.dropin.configuration import stored_values
 from mmhandlers.cli.dropin.manifest import MANIFEST
@@ -21,7 +22,7 @@ from mmhandlers.settings import SETTINGS_FILE
 COPIED_FROM = "mmhandlers/copied-from.txt"
 TOP_FILES = (HANDLER, REQUIREMENTS, SETTINGS_FILE)
 NOT_UPLOADED = (".*", "*/.*", "*__pycache__*")  # such as .env
-WEIGHTS = (".safetensors", ".pt")
+WEIGHTS = (".safetensors", ".pt", ".bin")
 COPY_TRIES, COPY_PAUSE_SECONDS = 360, 5
 
 
@@ -33,6 +34,7 @@ class RepositoryPlan:
     exists: bool
     copies: str | None = None  # the model whose files the repo holds
     is_users_folder: bool = False
+    deletes: tuple[str, ...] = ()  # what the repo holds and the user's folder does not
 
     def steps(self) -> list[str]:
         if self.exists and self.copies:
@@ -46,7 +48,8 @@ class RepositoryPlan:
         else:
             first = f"Create the private repo {self.name}."
         what = f"{self.folder}, without hidden files" if self.is_users_folder else "the handler's files"
-        return [first, f"Upload {what}. Settings: {json.dumps(self._settings())}"]
+        deleting = [f"Delete from it: {', '.join(self.deletes)}."] if self.deletes else []
+        return [first, *deleting, f"Upload {what}. Settings: {json.dumps(self._settings())}"]
 
     def _settings(self) -> dict[str, object]:
         # A copy holds the weights itself. Until it is made, model_id lets them be checked at their source.
@@ -98,9 +101,7 @@ def plan_repository(api: HfApi, name: str, arguments: argparse.Namespace, scratc
                 "A folder is uploaded as it is. Give --task and --set to `mmhandlers pack`, and leave out "
                 "--link."
             )
-        _refuse_linked_folders(folder)
-        held = _held_files(api, name, None, arguments)
-        return RepositoryPlan(api, name, folder, held is not None, is_users_folder=True)
+        return _plan_folder(api, name, folder, arguments)
     _check_model(api, model, arguments.link)
     copies = None if arguments.link else model
     held = _held_files(api, name, copies, arguments)
@@ -119,6 +120,23 @@ def plan_repository(api: HfApi, name: str, arguments: argparse.Namespace, scratc
             f"{HANDLER} or {REQUIREMENTS} was edited in {name}. Deploy a folder, or use another --name."
         ) from None
     return RepositoryPlan(api, name, scratch, held is not None, copies)
+
+
+def _plan_folder(api: HfApi, name: str, folder: Path, arguments: argparse.Namespace) -> RepositoryPlan:
+    _refuse_linked_folders(folder)
+    held = _held_files(api, name, None, arguments)
+    paths = (path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    uploaded = set(filter_repo_objects(paths, ignore_patterns=list(NOT_UPLOADED)))
+    if _has_weights(held or ()) and not _has_weights(uploaded):
+        raise InputError(
+            f"The repo {name} holds weights, and {folder} would leave it none. Choose another --name."
+        )
+    deletes = tuple(sorted((held or set()) - uploaded - {".gitattributes"}))
+    return RepositoryPlan(api, name, folder, held is not None, is_users_folder=True, deletes=deletes)
+
+
+def _has_weights(names: Iterable[str]) -> bool:
+    return any(name.endswith(WEIGHTS) for name in names)
 
 
 def _refuse_linked_folders(folder: Path) -> None:
@@ -152,7 +170,7 @@ def _held_files(api: HfApi, name: str, copies: str | None, arguments: argparse.N
         problem = "" if is_bare_copy else "was not made by mmhandlers"
     elif origin != copies:
         problem = f"is a copy of {origin}" if origin else f"is not a copy of {copies}"
-    elif arguments.link and any(file.endswith(WEIGHTS) for file in held):
+    elif arguments.link and _has_weights(held):
         problem = "holds weights of its own"
     else:
         problem = ""
