@@ -80,6 +80,7 @@ def test_tables_are_read_as_they_are_saved(echo, name, content):
         ("in.csv", "id,text\na,x\nb,red, blue", "line 3: the row has 3 cells"),
         ("in.csv", "id,text\na,red\nblue", "line 3: the row has 1 cells"),
         ("in.csv", 'id,text\na,"red\nb,blue', "line 2: a quote is not closed"),
+        ("in.csv", "text,Inputs\na,b", "Rename that column"),
         ("in.csv", "text,Text\na,b", "'text' is named twice"),
         ("in.csv", "id,text\na,x\nid,text", "line 3: the header is repeated"),
         ("in.csv", "id,text\na,x\na,y", "line 3: the id 'a' is used twice"),

@@ -56,6 +56,14 @@ def test_a_reranker_told_by_its_name_stays_one_on_the_host(tiny_copy, tmp_path):
     assert settings(folder) == {"task": "vl-embedding", "embedding_recipe": "reranker"}
 
 
+def test_the_next_model_is_not_taken_for_a_reranker(tmp_path):
+    command("pack", tmp_path, "--task", "vl-embedding", "--model", "org/a-reranker")
+    command("pack", tmp_path, "--set", "max_pixels=1000")
+    assert settings(tmp_path)["embedding_recipe"] == "reranker"
+    command("pack", tmp_path, "--model", "org/an-embedder")
+    assert "embedding_recipe" not in settings(tmp_path)
+
+
 def test_settings_are_typed_kept_and_removed(tmp_path, monkeypatch):
     monkeypatch.setenv("MMHANDLERS_PDF_DPI", "72")
     folder = tmp_path / "new"

@@ -32,7 +32,7 @@ def pack(folder: Path, changes: Mapping[str, str], force: bool = False) -> dict[
     """Apply `changes` to the folder's settings and return them all. After an error, nothing is written."""
     if (folder / "mmhandlers").resolve() == PACKAGE:
         raise InputError(f"{folder} holds the source of mmhandlers itself. Name the model's folder.")
-    values = {name: value for name, value in {**stored_values(folder), **changes}.items() if value != ""}
+    values = _changed(stored_values(folder), changes)
     settings = settings_from(values)
     try:
         task, weights = choose_as_the_host(folder, settings)
@@ -54,6 +54,13 @@ def pack(folder: Path, changes: Mapping[str, str], force: bool = False) -> dict[
     _install(folder, {HANDLER: top_file(HANDLER), REQUIREMENTS: requirements, **package_files()}, force)
     _write(folder / SETTINGS_FILE, json.dumps(values, indent=2).encode() + b"\n")
     return values
+
+
+def _changed(stored: dict[str, Any], changes: Mapping[str, str]) -> dict[str, Any]:
+    moves = "model_id" in stored and changes.get("model_id", stored["model_id"]) != stored["model_id"]
+    if moves and stored.get("embedding_recipe") == "reranker":  # it said what the last model was
+        del stored["embedding_recipe"]
+    return {name: value for name, value in {**stored, **changes}.items() if value != ""}
 
 
 def _install(folder: Path, files: Mapping[str, bytes], force: bool) -> None:

@@ -78,6 +78,8 @@ def _column_names(cells: list[str], line: int) -> list[str]:
             "messages, between commas, semicolons or tabs. Rename the column, or remove what is above the "
             "header."
         )
+    if "inputs" in names:
+        raise InputError(f"line {line}: a request keeps the name 'inputs' for itself. Rename that column.")
     _refuse_repeats(names, line)
     return names
 
