@@ -118,10 +118,9 @@ def read_reference(kind: Kind, value: Any, field: str, options: MediaOptions) ->
     if source is None:
         raise InputError(f"Invalid {field}: it has no source; put base64, a data URI or a URL in '{kind}'.")
     # The first wins, as 'image' does over 'image_url' in the hand-written handlers.
-    differ = not all(is_same(source, other) for other in others)
-    warnings = (
-        (f"{field} holds two different sources; only one was used. Give each a part.",) if differ else ()
-    )
+    warnings: tuple[str, ...] = ()
+    if not all(is_same(source, other) for other in others):
+        warnings = (f"{field} holds two different sources; only one was used. Give each a part.",)
     if isinstance(source, bytearray | memoryview):
         source = bytes(source)
     if kind == "video" and isinstance(source, list):
