@@ -17,8 +17,7 @@ ModelKind = Literal["vision", "embedding", "audio", "projector"]
 def _load_embedder(checkpoint: Checkpoint) -> Model:
     if is_dual_encoder(checkpoint.config().model_type):
         return DualEncoder(checkpoint)
-    recipe = checkpoint.settings.embedding_recipe
-    reranks = recipe == "reranker" or (recipe is None and is_reranker(checkpoint.files))
+    reranks = is_reranker(checkpoint.files, checkpoint.settings.embedding_recipe)
     return Reranker(checkpoint) if reranks else LastTokenEmbedder(checkpoint)
 
 

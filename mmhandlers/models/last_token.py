@@ -91,8 +91,10 @@ class Reranker(LastTokenEmbedder):
         return last_hidden.float() @ self._direction.to(last_hidden.device)
 
 
-def is_reranker(files: ModelFiles) -> bool:
-    """Its architecture is the chat model's, so only its name, card or template can tell."""
+def is_reranker(files: ModelFiles, recipe: str | None = None) -> bool:
+    """Its architecture is the chat model's: with no recipe set, only its name, card or template can tell."""
+    if recipe:
+        return recipe == "reranker"
     return (
         "rerank" in Path(files.source).name.lower()
         or files.pipeline_tag() == "text-ranking"

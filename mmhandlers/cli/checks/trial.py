@@ -35,9 +35,7 @@ pathlib.Path("reply.json").write_text(json.dumps(EndpointHandler(sys.argv[1])(js
 def sample_request(task: type[Task], files: ModelFiles, settings: Settings) -> dict[str, Any]:
     """Short enough to be printed in a curl line."""
     if task.model_kind == "embedding":
-        ranks = settings.embedding_recipe == "reranker" or (
-            not settings.embedding_recipe and is_reranker(files)
-        )
+        ranks = is_reranker(files, settings.embedding_recipe)
         return {"inputs": {"query": "shoes", "documents": ["red shoes"]} if ranks else {"text": "red shoes"}}
     file = io.BytesIO()
     if task.model_kind == "audio":

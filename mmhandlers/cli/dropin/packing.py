@@ -46,7 +46,7 @@ def pack(folder: Path, changes: Mapping[str, str], force: bool = False) -> dict[
     values["task"] = task.name if task in BUILT_IN.values() else settings.task
     with suppress(StartupError):  # a model that is out of reach is doctor's to report
         # Its name may be all that tells a reranker, and the host calls every folder /repository.
-        if task.model_kind == "embedding" and not settings.embedding_recipe and is_reranker(weights):
+        if task.model_kind == "embedding" and is_reranker(weights, settings.embedding_recipe):
             values["embedding_recipe"] = "reranker"
     requirements = requirements_for(task, weights, settings).encode() + b"\n" + OWN_LINES
     if (folder / REQUIREMENTS).is_file():
