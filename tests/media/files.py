@@ -2,6 +2,7 @@
 
 import io
 import struct
+import tracemalloc
 import zlib
 from fractions import Fraction
 
@@ -14,6 +15,7 @@ from PIL import Image
 
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.documents import open_document
+from mmhandlers.media.sources import read_source
 from mmhandlers.settings import Settings
 
 IMAGE_FORMATS = ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF"]
@@ -129,3 +131,15 @@ def clip(name="mp4", codec="libx264", stamps=range(24), rate=12, image=None, pre
             container.mux(stream.encode(frame))
         container.mux(stream.encode(None))
     return file.getvalue()
+
+
+def memory_at_each_payment(source, **settings):
+    """The bytes in memory each time that reading `source` spends from the budget."""
+    shared, held = budget(**settings), []
+    shared.spend = lambda *_: held.append(tracemalloc.get_traced_memory()[0])
+    tracemalloc.start()
+    try:
+        read_source(source, shared)
+    finally:
+        tracemalloc.stop()
+    return held

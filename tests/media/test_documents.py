@@ -96,9 +96,9 @@ def test_bad_page_ranges(pages):
 @pytest.mark.parametrize("name", ["PDF", "TIFF"])
 def test_page_limit_counts_the_selected_pages_of_the_whole_request(name):
     shared, data = budget(max_pages=4), greys(5, name)
-    for pages, fits in [(None, False), ("1-3", True), ("1-2", False), ("5", True)]:
-        if fits:
-            assert open_document(data, shared, pages=pages).numbers
+    for pages, opened in [(None, None), ("1-3", (1, 2, 3)), ("1-2", None), ("5", (5,))]:
+        if opened:
+            assert open_document(data, shared, pages=pages).numbers == opened
         else:
             with pytest.raises(LimitError, match="MMHANDLERS_MAX_PAGES"):
                 open_document(data, shared, pages=pages)

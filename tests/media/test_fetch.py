@@ -14,7 +14,7 @@ import pytest
 from mmhandlers.errors import LimitError, MediaError
 from mmhandlers.media import fetch
 from mmhandlers.media.sources import read_source
-from tests.media.files import budget
+from tests.media.files import budget, memory_at_each_payment
 from tests.media.server import reply, serve
 
 PUBLIC, OTHER_PUBLIC = "93.184.216.34", "93.184.216.35"
@@ -190,13 +190,7 @@ def test_spaces_and_accents_in_a_url_are_encoded(net):
 def test_a_download_is_paid_for_before_it_is_in_memory(net, monkeypatch):
     monkeypatch.setattr(fetch, "SPILL_BYTES", 1000)
     net.routes["/file"] = reply(bytes(5_000_000))
-    shared, held = budget(), []
-    shared.spend = lambda *_: held.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.start()
-    try:
-        read_source("http://media.test/file", shared)
-    finally:
-        tracemalloc.stop()
+    held = memory_at_each_payment("http://media.test/file")
     assert len(held) == 1 and held[0] < 2_000_000
 
 

@@ -2,14 +2,13 @@ import base64
 import os
 import random
 import textwrap
-import tracemalloc
 from urllib.parse import quote
 
 import pytest
 
 from mmhandlers.errors import LimitError, MediaError
 from mmhandlers.media.sources import read_source
-from tests.media.files import budget
+from tests.media.files import budget, memory_at_each_payment
 
 
 @pytest.fixture
@@ -106,12 +105,6 @@ def test_byte_limits_hold_for_every_form_and_a_refusal_costs_nothing(folder):
 
 def test_a_file_is_paid_for_before_it_is_in_memory(folder):
     """Or files that are read side by side would all pass the check."""
-    shared, held = budget(allowed_media_dir=folder), []
     (folder / "large").write_bytes(bytes(5_000_000))
-    shared.spend = lambda *_: held.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.start()
-    try:
-        read_source("large", shared)
-    finally:
-        tracemalloc.stop()
+    held = memory_at_each_payment("large", allowed_media_dir=folder)
     assert len(held) == 1 and held[0] < 1_000_000
