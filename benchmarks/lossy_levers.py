@@ -12,6 +12,7 @@ from statistics import median
 import numpy as np
 from PIL import Image
 
+from benchmarks.speed.contenders import wait_for_full_speed
 from mmhandlers import EndpointHandler
 from tests.inputs import saved
 
@@ -27,6 +28,7 @@ def main() -> None:
     exact: list = []
     for name, settings in LEVERS.items():
         handler = EndpointHandler(MODEL, task="vl-embedding", device="cpu", max_pixels=512**2, **settings)
+        wait_for_full_speed(handler)
         began = time.perf_counter()
         replies = [handler({"image": photo, "details": True}) for photo in photos]
         seconds = (time.perf_counter() - began) / len(photos)

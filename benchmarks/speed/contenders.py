@@ -107,11 +107,6 @@ class Ours:
         if slots != ("Slots" if device == "cpu" else "StaticSlots"):
             sys.exit("The fastest path stepped aside at start-up, so there is nothing to time.")
 
-    def wait_for_full_speed(self) -> None:
-        """On a CPU it answers at once, and packs its weights between requests."""
-        while self.handler._service.engine.narrower.pending:
-            time.sleep(0.01)
-
     def answer(self, case: Case) -> list:
         options = {"max_new_tokens": case.max_new_tokens, "temperature": 0} if case.max_new_tokens else {}
         if self.task == "ocr":
@@ -170,6 +165,12 @@ class Vllm:
         return [output.outputs[0].text for output in self.engine.generate(prompts, sampling, use_tqdm=False)]
 
 
+def wait_for_full_speed(handler) -> None:
+    """On a CPU it answers at once, and packs its weights between requests."""
+    while handler._service.engine.narrower.pending:
+        time.sleep(0.01)
+
+
 def prompt_of(processor, item: dict, task: str) -> str:
     media = [{"type": kind, kind: ""} for kind in item.keys() - {"text"}]
     system = [{"role": "system", "content": INSTRUCTION}] if task == "embed" else []
@@ -208,7 +209,7 @@ def serve(name: str, source: str, task: str, device: str) -> None:
         contender.warm_up()
     ready = time.time()
     if name == "ours":
-        contender.wait_for_full_speed()
+        wait_for_full_speed(contender.handler)
     replies.write(pickle.dumps({"loaded": loaded, "ready": ready, "packed": time.time()}))
     while command := pickle.load(sys.stdin.buffer):
         case, limits = command
