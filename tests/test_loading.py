@@ -180,8 +180,9 @@ def test_an_adapter_with_missing_weights(tiny, tmp_path):
 
 
 @pytest.mark.parametrize(("quantize", "layer"), [("int8", "Linear8bitLt"), ("int4", "Linear4bit")])
-def test_a_quantised_model_answers(tiny, quantize, layer):
+def test_a_quantised_model_answers(tiny, quantize, layer, monkeypatch):
     pytest.importorskip("bitsandbytes")
+    monkeypatch.setattr("bitsandbytes.nn.modules.has_avx512bf16", lambda: True)  # the stricter kind of CPU
     embed = EndpointHandler(tiny("qwen3_vl_embedding"), quantize=quantize)
     kinds = {
         name.partition(".")[0]

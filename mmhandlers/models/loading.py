@@ -71,6 +71,8 @@ class Checkpoint:
         refuse_missing(base.source, set(report["missing_keys"]) - set(unused))
         if {"cpu", "disk"} & set(getattr(network, "hf_device_map", {}).values()) and self.placement.spread:
             raise StartupError(f"{base.source} does not fit in these GPUs. Use larger ones, or more.")
+        if self.quantize == "int4":
+            _keep_odd_shapes_unpacked(network)
         return (network if base == self.files else apply_adapter(network, self.files.source)).eval()
 
     def _load(self, auto_class: Any, files: ModelFiles, what: str, **options: Any) -> Any:
@@ -104,6 +106,14 @@ class Checkpoint:
         needed = outline.num_parameters() * BYTES_PER_WEIGHT.get(self.quantize, self.placement.dtype.itemsize)
         free, _ = torch.cuda.mem_get_info(0)
         return {"": self.placement.device} if needed < free * WEIGHTS_SHARE_OF_GPU else "auto"
+
+
+def _keep_odd_shapes_unpacked(network: Any) -> None:
+    """Stop bitsandbytes from repacking for AVX-512 BF16, which fails unless each layer is whole blocks."""
+    layers = [layer for layer in network.modules() if hasattr(layer, "support_avx512bf16_for_cpu")]
+    if any(layer.in_features % layer.weight.blocksize or layer.out_features % 32 for layer in layers):
+        for layer in layers:
+            layer.support_avx512bf16_for_cpu = False
 
 
 def refuse_missing(source: str, missing: Collection[str]) -> None:
