@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from mmhandlers import EndpointHandler
-from mmhandlers.engine.graphs import StaticSlots
+from mmhandlers.engine.cuda_graph import StaticSlots
 from tests.inputs import content_of, one_request
 
 pytestmark = pytest.mark.cuda

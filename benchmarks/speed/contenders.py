@@ -167,7 +167,7 @@ class Vllm:
 
 def wait_for_full_speed(handler) -> None:
     """On a CPU it answers at once, and packs its weights between requests."""
-    while handler._service.engine.narrower.pending:
+    while handler._service.engine.packer.pending:
         time.sleep(0.01)
 
 

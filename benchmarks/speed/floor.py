@@ -6,7 +6,7 @@ from unittest import mock
 
 import torch
 
-from mmhandlers.engine.narrow import NarrowLinear
+from mmhandlers.engine.cpu.fp16_linear import Fp16Linear
 
 
 def measure_limits(device: str) -> dict:
@@ -16,7 +16,7 @@ def measure_limits(device: str) -> dict:
     inputs = torch.randn(side // 4, side, device=device, dtype=dtype)
     layers = [linear]
     if device == "cpu":
-        layers.append(NarrowLinear(linear))
+        layers.append(Fp16Linear(linear))
         layers[-1].pack()
     block = torch.ones(2**28, device=device)
     with torch.inference_mode():
@@ -47,7 +47,7 @@ def floor_seconds(ours, case, limits: dict) -> float:
         weights[layer] = inputs[0].shape[-1] * output.shape[-1]
         total += 0 if is_decoding else least(output[..., 0].numel(), weights[layer])
 
-    def counting(layer: NarrowLinear):  # lean layers call it past its hooks
+    def counting(layer: Fp16Linear):  # lean layers call it past its hooks
         def multiply(inputs, packed, usual=layer._multiply):
             output = usual(inputs, packed)
             count_layer(layer, [inputs], output)
@@ -66,7 +66,7 @@ def floor_seconds(ours, case, limits: dict) -> float:
 
     with ExitStack() as stack:
         for layer in network.modules():
-            if isinstance(layer, NarrowLinear):
+            if isinstance(layer, Fp16Linear):
                 stack.enter_context(counting(layer))
             elif isinstance(layer, torch.nn.Linear):
                 stack.enter_context(layer.register_forward_hook(count_layer))

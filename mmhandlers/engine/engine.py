@@ -9,9 +9,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import torch
 
-from mmhandlers.engine.narrow import Narrower
-from mmhandlers.engine.row import Row
+from mmhandlers.engine.cpu.fp16_linear import WeightPacker
 from mmhandlers.engine.runners import choose_runner
+from mmhandlers.engine.sequence import Row
 from mmhandlers.errors import MMHandlersError
 from mmhandlers.failures import OutOfMemory, own_error
 from mmhandlers.models.base import Model, Prompt
@@ -32,7 +32,7 @@ class Engine:
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="mmhandlers-engine")
         self.runner = self._thread.submit(choose_runner, model, settings).result()
-        self.narrower = Narrower(model.network, settings)
+        self.packer = WeightPacker(model.network, settings)
         self._is_warm = False
 
     def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]:
@@ -61,15 +61,15 @@ class Engine:
             elif not self.runner.active:  # a batch ended well, so a larger one may
                 most_rows = min(most_rows + 1, self.batch_size)
             if self._is_warm:  # an engine that is never idle must finish packing too
-                self.narrower.pack_for(time.monotonic() - began)
+                self.packer.pack_for(time.monotonic() - began)
         if not self._is_warm:  # that was the start-up request
             self._is_warm = True
             self._thread.submit(self._pack_while_idle)
 
     def _pack_while_idle(self) -> None:
         """Queues itself behind any request. At exit the queue refuses it, so the process need not wait."""
-        if self.narrower.pending:
-            self.narrower.pack_some()
+        if self.packer.pending:
+            self.packer.pack_some()
             self._thread.submit(self._pack_while_idle)
 
     def _step(self, waiting: deque[Row], most_rows: int) -> MMHandlersError | None:

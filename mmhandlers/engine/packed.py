@@ -7,11 +7,11 @@ from weakref import WeakKeyDictionary, WeakSet
 import torch
 
 from mmhandlers.cache import cache_bytes
-from mmhandlers.engine import attention
-from mmhandlers.engine.features import Features
-from mmhandlers.engine.prefixes import PrefixCache
-from mmhandlers.engine.row import Row, advance
-from mmhandlers.engine.slots import Slots
+from mmhandlers.engine.cpu import attention
+from mmhandlers.engine.cpu.kv_cache import Slots
+from mmhandlers.engine.cpu.prefix_tree import PrefixTree
+from mmhandlers.engine.encoder_cache import Features
+from mmhandlers.engine.sequence import Row, advance
 from mmhandlers.models.base import Model
 from mmhandlers.models.placement import free_on_gpu
 from mmhandlers.settings import Settings
@@ -30,7 +30,7 @@ class PackedRunner:
         self.batch_bytes = batch_bytes
         self.batch_tokens = settings.batch_tokens
         free = free_on_gpu(model.network.device)
-        self.prefixes = PrefixCache(cache_bytes(settings, "prefixes", free))
+        self.prefixes = PrefixTree(cache_bytes(settings, "prefixes", free))
         self.features = Features(self.decoder, cache_bytes(settings, "features", free), settings.batch_tokens)
         self.active: list[Row] = []  # row i has slot i
         self._has_waited: WeakSet[Row] = WeakSet()

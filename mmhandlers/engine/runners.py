@@ -9,13 +9,13 @@ from typing import Protocol
 
 import torch
 
-from mmhandlers.engine.graphs import StaticSlots
-from mmhandlers.engine.lean import LeanLayer, fits_lean
-from mmhandlers.engine.narrow import is_float32_on_cpu
+from mmhandlers.engine.cpu.fp16_linear import is_float32_on_cpu
+from mmhandlers.engine.cpu.fused_layer import FusedLayer, can_fuse
+from mmhandlers.engine.cpu.kv_cache import Slots
+from mmhandlers.engine.cuda_graph import StaticSlots
+from mmhandlers.engine.generate import PlainRunner
 from mmhandlers.engine.packed import PackedRunner
-from mmhandlers.engine.plain import PlainRunner
-from mmhandlers.engine.row import Row
-from mmhandlers.engine.slots import Slots
+from mmhandlers.engine.sequence import Row
 from mmhandlers.media.parts import Message, Text
 from mmhandlers.models.base import Model, Prompt
 from mmhandlers.models.decoder import Decoder, fits
@@ -75,13 +75,13 @@ def _candidates(
         return PackedRunner(model, slots, batch_bytes, settings)
 
     def lean() -> Runner:
-        decoder.text.layers = torch.nn.ModuleList(map(LeanLayer, layers))
+        decoder.text.layers = torch.nn.ModuleList(map(FusedLayer, layers))
         return packed(Slots(decoder))
 
     # Quantised layers read values back to the host, which a graph cannot hold.
     if settings.cuda_graphs and device.type == "cuda" and not getattr(model.network, "is_quantized", False):
         yield "The CUDA graph path", lambda: packed(StaticSlots(decoder, batch_bytes // 4))
-    if is_float32_on_cpu(model.network) and all(map(fits_lean, layers)):
+    if is_float32_on_cpu(model.network) and all(map(can_fuse, layers)):
         yield "The path of lean layers", lean
         decoder.text.layers = layers
     yield "The fast path", lambda: packed(Slots(decoder))

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from mmhandlers.cache import ENTRY_BYTES, ByteCache
-from mmhandlers.engine.prefixes import PrefixCache
+from mmhandlers.engine.cpu.prefix_tree import PrefixTree
 
 
 def state_of(keys):
@@ -16,7 +16,7 @@ def state_of(keys):
 @pytest.mark.parametrize("capacity", [0, 12_000, 10**8])
 @pytest.mark.parametrize("seed", range(5))
 def test_the_prefix_tree_returns_what_was_stored_within_its_budget(seed, capacity):
-    rng, cache, stored = random.Random(seed), PrefixCache(capacity), set()
+    rng, cache, stored = random.Random(seed), PrefixTree(capacity), set()
     for _ in range(200):
         keys = [rng.choice([1, 1, 2, 3]) for _ in range(rng.randint(1, 12))]
         known, longest = cache.known(keys), sum(tuple(keys[: end + 1]) in stored for end in range(len(keys)))

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from mmhandlers import EndpointHandler
-from mmhandlers.engine import attention, lean
-from mmhandlers.engine.graphs import StaticSlots
+from mmhandlers.engine.cpu import attention, fused_layer
+from mmhandlers.engine.cpu.kv_cache import Slots
+from mmhandlers.engine.cuda_graph import StaticSlots
+from mmhandlers.engine.generate import PlainRunner
 from mmhandlers.engine.packed import PackedRunner
-from mmhandlers.engine.plain import PlainRunner
-from mmhandlers.engine.slots import Slots
 from mmhandlers.models.decoder import Decoder
 from tests.engine.builds import BUILDS, PLAIN, layers_of
 from tests.inputs import (
@@ -94,11 +94,11 @@ def test_a_lever_changes_no_output(recorded, lever, monkeypatch):
     folder, settings, batches = recorded
     as_on_a_gpu = lever in ("transformers' layers", "static shapes")
     if as_on_a_gpu:
-        monkeypatch.setattr(lean, "FITTING_LAYERS", ())
+        monkeypatch.setattr(fused_layer, "FITTING_LAYERS", ())
     handler = EndpointHandler(folder, **settings, **LEVERS[lever])
     runner = handler._service.engine.runner
     assert type(runner) is (PlainRunner if lever == "padded batches" else PackedRunner)
-    assert bool(layers_of(handler, lean.LeanLayer)) == (not as_on_a_gpu and lever != "padded batches")
+    assert bool(layers_of(handler, fused_layer.FusedLayer)) == (not as_on_a_gpu and lever != "padded batches")
     if lever == "static shapes":
         runner.slots = StaticSlots(runner.decoder, kept_bytes=10**7)
     for items, expected in batches:
@@ -151,10 +151,10 @@ def test_a_fast_path_that_disagrees_steps_aside(tiny, handler, monkeypatch, capl
 @pytest.mark.parametrize("turn", [lambda _, size: torch.eye(size), mock.Mock(side_effect=AttributeError)])
 def test_lean_layers_that_disagree_or_cannot_be_built_step_aside(tiny, handler, monkeypatch, caplog, turn):
     expected = handler("qwen2_vl")(one_request("qwen2_vl"))
-    monkeypatch.setattr(lean, "_quarter_turn", turn)
+    monkeypatch.setattr(fused_layer, "_quarter_turn", turn)
     chat = EndpointHandler(tiny("qwen2_vl"))
     assert "lean layers failed its start-up check" in caplog.text
-    assert (type(chat._service.engine.runner), layers_of(chat, lean.LeanLayer)) == (PackedRunner, [])
+    assert (type(chat._service.engine.runner), layers_of(chat, fused_layer.FusedLayer)) == (PackedRunner, [])
     assert chat(one_request("qwen2_vl")) == expected
 
 

@@ -2,7 +2,7 @@ from itertools import chain, cycle
 
 import pytest
 
-from mmhandlers.engine.row import Row
+from mmhandlers.engine.sequence import Row
 from tests.inputs import picture
 
 ROW = "| Tool A | 500 | $1.00 | $500.00 |\n"

@@ -8,9 +8,9 @@ import torch
 import transformers as tf
 
 from mmhandlers import EndpointHandler
-from mmhandlers.engine import lean
+from mmhandlers.engine.cpu import fused_layer
+from mmhandlers.engine.cpu.fp16_linear import Fp16Linear
 from mmhandlers.engine.engine import Engine
-from mmhandlers.engine.narrow import NarrowLinear
 from tests.engine.builds import BUILDS, PLAIN, layers_of
 from tests.inputs import (
     content_of,
@@ -21,9 +21,9 @@ from tests.inputs import (
 def packed_share(handler):
     """Once the engine has been left alone for as long as it needs."""
     deadline = time.monotonic() + 120
-    while handler._service.engine.narrower.pending and time.monotonic() < deadline:
+    while handler._service.engine.packer.pending and time.monotonic() < deadline:
         time.sleep(0.01)
-    layers = layers_of(handler, NarrowLinear)
+    layers = layers_of(handler, Fp16Linear)
     return sum(layer.packed is not None for layer in layers) / len(layers)
 
 
@@ -55,7 +55,7 @@ def test_narrow_weights_change_no_output(tiny_copy, build, fast_path):
     folder = in_16_bits(tiny_copy(build))
     narrow = EndpointHandler(folder, fast_path=fast_path)
     assert (packed_share(narrow), layers_of(narrow, torch.nn.Linear)) == (1, [])
-    assert bool(layers_of(narrow, lean.LeanLayer)) == fast_path
+    assert bool(layers_of(narrow, fused_layer.FusedLayer)) == fast_path
     assert answers(narrow, build) == about(answers(EndpointHandler(folder, **PLAIN), build))
 
 
@@ -64,16 +64,16 @@ def test_start_up_packs_nothing_and_an_engine_that_is_never_idle_packs_all(tiny_
     expected = answers(EndpointHandler(folder, **PLAIN), "qwen3_vl")
     monkeypatch.setattr(Engine, "_pack_while_idle", lambda _: None)
     busy = EndpointHandler(folder, cache_mb=0)
-    assert all(layer.packed is None for layer in layers_of(busy, NarrowLinear))
+    assert all(layer.packed is None for layer in layers_of(busy, Fp16Linear))
     for _ in range(1000):  # each step earns packing as much time as it took
         assert answers(busy, "qwen3_vl") == about(expected)
-        if not busy._service.engine.narrower.pending:
+        if not busy._service.engine.packer.pending:
             break
-    assert all(layer.packed is not None for layer in layers_of(busy, NarrowLinear))
+    assert all(layer.packed is not None for layer in layers_of(busy, Fp16Linear))
 
 
 @pytest.mark.parametrize(
-    "failing", [(torch.ops.quantized, "linear_prepack_fp16"), (NarrowLinear, "loses_nothing")]
+    "failing", [(torch.ops.quantized, "linear_prepack_fp16"), (Fp16Linear, "loses_nothing")]
 )
 def test_without_the_kernel_or_room_to_pack_weights_stay_wide(tiny_copy, failing):
     folder = in_16_bits(tiny_copy("qwen2_vl"))

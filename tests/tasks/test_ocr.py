@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from PIL import Image
 
-from mmhandlers.engine.row import Row
+from mmhandlers.engine.sequence import Row
 from mmhandlers.media.budget import Budget
 from mmhandlers.models.reading import doctags_to_markdown
 from tests import recipes

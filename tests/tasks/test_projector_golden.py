@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from mmhandlers import EndpointHandler
-from mmhandlers.engine.row import Row
+from mmhandlers.engine.sequence import Row
 from mmhandlers.models.laguna.tiles import choose_grid, cut_tiles
 from tests.inputs import b64
 from tests.spy import inputs_for

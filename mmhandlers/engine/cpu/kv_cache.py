@@ -2,7 +2,7 @@
 
 import torch
 
-from mmhandlers.engine import attention
+from mmhandlers.engine.cpu import attention
 from mmhandlers.models.decoder import Decoder
 
 BLOCK = 256  # tokens; lengths are rounded up to it, so that shapes change seldom

@@ -6,7 +6,7 @@ from itertools import groupby
 import torch
 
 from mmhandlers.cache import ByteCache
-from mmhandlers.engine.plain import shape_of
+from mmhandlers.engine.generate import shape_of
 from mmhandlers.models.decoder import Decoder
 from mmhandlers.models.layout import Layout, Medium
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
-from mmhandlers.engine.row import Row, advance
+from mmhandlers.engine.sequence import Row, advance
 from mmhandlers.models.base import Inputs, Model
 
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")

@@ -21,7 +21,7 @@ def is_float32_on_cpu(network: Any) -> bool:
     return network.device.type == "cpu" and network.dtype == torch.float32
 
 
-class NarrowLinear(nn.Module):
+class Fp16Linear(nn.Module):
     """Linear layers that read the same input, with their outputs side by side. Float32 until it is packed."""
 
     def __init__(self, *layers: nn.Linear) -> None:
@@ -50,7 +50,7 @@ class NarrowLinear(nn.Module):
         self.weights = []
 
 
-class Narrower:
+class WeightPacker:
     """Packs a network's layers a few at a time: all of them take longer than loading it did."""
 
     def __init__(self, network: Any, settings: Settings) -> None:
@@ -65,7 +65,7 @@ class Narrower:
         try:
             layers = [layer for layer in self.pending[-count:] if layer.loses_nothing()]
             with ThreadPoolExecutor(count) as pool:
-                list(pool.map(NarrowLinear.pack, layers))
+                list(pool.map(Fp16Linear.pack, layers))
         except (MemoryError, RuntimeError):  # no room, or the process is ending
             logger.debug("The remaining weights stay in float32.", exc_info=True)
             count = len(self.pending)
@@ -82,7 +82,7 @@ class Narrower:
 
 def _has_kernel() -> bool:
     try:
-        probe = NarrowLinear(nn.Linear(1, 1))
+        probe = Fp16Linear(nn.Linear(1, 1))
         probe.pack()
         probe(torch.zeros(1, 1))
     except (AttributeError, RuntimeError):
@@ -91,13 +91,13 @@ def _has_kernel() -> bool:
     return True
 
 
-def _swap_linears(network: nn.Module) -> list[NarrowLinear]:
+def _swap_linears(network: nn.Module) -> list[Fp16Linear]:
     for parent in list(network.modules()):
         for name, child in parent.named_children():
             # An adapter reads the weights of the layer that it wraps, and its own.
             if type(child) is nn.Linear and name != "base_layer" and not isinstance(parent, nn.ModuleDict):
-                setattr(parent, name, NarrowLinear(child))
-    return [layer for layer in network.modules() if isinstance(layer, NarrowLinear)]
+                setattr(parent, name, Fp16Linear(child))
+    return [layer for layer in network.modules() if isinstance(layer, Fp16Linear)]
 
 
 def _fits_float16(weight: torch.Tensor) -> bool:

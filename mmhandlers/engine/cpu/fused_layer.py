@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from mmhandlers.engine.attention import Decode, Prefill
-from mmhandlers.engine.narrow import NarrowLinear
+from mmhandlers.engine.cpu.attention import Decode, Prefill
+from mmhandlers.engine.cpu.fp16_linear import Fp16Linear
 
-# Tested to compute what LeanLayer does.
+# Tested to compute what FusedLayer does.
 FITTING_LAYERS = (
     "LlamaDecoderLayer",
     "Qwen2DecoderLayer",
@@ -26,13 +26,13 @@ FITTING_LAYERS = (
 Step = Callable[[torch.Tensor], torch.Tensor]
 
 
-def fits_lean(layer: Any) -> bool:
+def can_fuse(layer: Any) -> bool:
     """Not with an adapter, nor quantised."""
     projections = [child for name, child in layer.named_modules() if name.endswith("_proj")]
     return type(layer).__name__ in FITTING_LAYERS and all(type(each) is nn.Linear for each in projections)
 
 
-class LeanLayer(nn.Module):
+class FusedLayer(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
         attention, mlp = layer.self_attn, layer.mlp
@@ -45,7 +45,7 @@ class LeanLayer(nn.Module):
             [mlp.gate_up_proj] if is_glm else [mlp.gate_proj, mlp.up_proj],
             [mlp.down_proj],
         )
-        self.linears = nn.ModuleList(NarrowLinear(*group) for group in groups)
+        self.linears = nn.ModuleList(Fp16Linear(*group) for group in groups)
         # Bound methods, since calling a module costs as much as a small operation.
         self.qkv, self.out, self.gate_up, self.down = (each.forward for each in self.linears)
         self.activate = (mlp.activation_fn if is_glm else mlp.act_fn).forward

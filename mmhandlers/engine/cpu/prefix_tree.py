@@ -26,7 +26,7 @@ class _Run:
         return self.state.nbytes + ENTRY_BYTES
 
 
-class PrefixCache:
+class PrefixTree:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.nbytes = 0

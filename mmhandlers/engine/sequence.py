@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from mmhandlers.engine.endings import before_stop, ending_warnings, settled_part
 from mmhandlers.engine.loops import is_looping
-from mmhandlers.engine.sampling import Sampler, seed_for
+from mmhandlers.engine.sampler import Sampler, seed_for
+from mmhandlers.engine.stopping import before_stop, ending_warnings, settled_part
 from mmhandlers.errors import InferenceError, MMHandlersError
 from mmhandlers.models.base import Model, Prompt
 from mmhandlers.models.jobs import Embedding, FinishReason, Generation, Result

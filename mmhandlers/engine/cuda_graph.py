@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from mmhandlers.engine.slots import Slots, whole_blocks
+from mmhandlers.engine.cpu.kv_cache import Slots, whole_blocks
 from mmhandlers.models.decoder import Decoder
 
 Replay = Callable[[], torch.Tensor]
