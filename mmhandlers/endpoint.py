@@ -1,9 +1,12 @@
 """The class that the host loads."""
 
 import os
-from typing import Any
+from typing import Any, Self
 
+from mmhandlers.errors import InferenceError
+from mmhandlers.failures import CLOSED
 from mmhandlers.media.budget import Budget
+from mmhandlers.models.placement import free_unused_memory
 from mmhandlers.service import Service
 
 
@@ -21,4 +24,19 @@ class EndpointHandler:
 
     def __call__(self, data: Any) -> Any:
         """Answer one request body. Bad input raises an InputError, which is a ValueError."""
-        return self._service.reply(data, Budget(self._service.settings))
+        if (service := vars(self).get("_service")) is None:
+            raise InferenceError(CLOSED)
+        return service.reply(data, Budget(service.settings))
+
+    def close(self) -> None:
+        """Free the model's threads and memory, as dropping the handler does. Running requests fail."""
+        if service := vars(self).pop("_service", None):
+            service.close()
+            del service
+            free_unused_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

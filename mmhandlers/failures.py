@@ -6,6 +6,7 @@ from mmhandlers.errors import InferenceError, MMHandlersError
 
 logger = logging.getLogger(__name__)
 
+CLOSED = "This handler has been closed. Make a new one."
 OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "alloc_failed")
 
 

@@ -28,6 +28,7 @@ class AnyEngine(Protocol):
 
     batch_size: int
     queued_bytes: int
+    group_bytes: int
 
     def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]: ...
 
@@ -129,7 +130,7 @@ class Run:
                 prompt = replace(prompt, on_text=partial(work.progress.wrote, index))
             group.append((work, index, prompt))
             size += prompt.nbytes
-            if len(group) >= self.engine.batch_size or size >= self.engine.queued_bytes / 2:
+            if len(group) >= self.engine.batch_size or size >= self.engine.group_bytes:
                 yield group
                 group, size = [], 0
         if group:

@@ -2,6 +2,7 @@
 
 import logging
 import time
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -35,8 +36,13 @@ class Service:
         self.settings = settings = load_settings(folder, **overrides)
         task_type, files = choose_task_and_weights(folder, settings)
         self.engine, where = on_a_passing_thread(_start_engine, task_type, files, settings)
-        self.task = task_type(self.engine.model, settings)
-        self._warm_up()
+        self.close = weakref.finalize(self, self.engine.close)  # also when it is dropped, and at exit
+        try:
+            self.task = task_type(self.engine.model, settings)
+            self._warm_up()
+        except BaseException:
+            self.close()
+            raise
         logger.info(
             "Ready: task=%s model=%s %s load_seconds=%.1f",
             task_type.name,

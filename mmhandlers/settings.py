@@ -29,6 +29,16 @@ MB = 1_000_000
 # Names that the host and the hand-written handlers use. A prefixed variable wins over them.
 UNPREFIXED = {"task": "TASK", "trust_remote_code": "HF_TRUST_REMOTE_CODE"}
 DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp32": "float32"}
+# What makes a GPU fast, in the order in which each is checked at start-up.
+Lever = Literal[
+    "varlen_attention",
+    "paged_attention",
+    "fused_layers",
+    "packed_tower",
+    "batched_sampler",
+    "cuda_graphs",
+    "overlap",
+]
 
 
 class Settings(BaseSettings):
@@ -58,6 +68,7 @@ class Settings(BaseSettings):
     fast_path: bool = True
     narrow_weights: bool = True
     cuda_graphs: bool = True
+    disabled_levers: Annotated[tuple[Lever, ...], NoDecode] = ()
     jpeg_draft: bool = False
 
     backend_url: str | None = None
@@ -92,9 +103,9 @@ class Settings(BaseSettings):
     max_output_tokens: PositiveInt = 32_768
     request_timeout: PositiveFloat = 900
 
-    @field_validator("allowed_media_hosts", mode="before")
+    @field_validator("allowed_media_hosts", "disabled_levers", mode="before")
     @classmethod
-    def _split_hosts(cls, value: Any) -> Any:
+    def _split_names(cls, value: Any) -> Any:
         return value.replace(",", " ").split() if isinstance(value, str) else value
 
     @field_validator("quantize", "embedding_recipe", mode="before")

@@ -8,8 +8,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmhandlers.backend.client import NOT_OPENAI, SEE_ITS_LOG
-from mmhandlers.engine.loops import CHECK_EVERY, is_looping
-from mmhandlers.engine.stopping import before_stop, ending_warnings, settled_part
+from mmhandlers.engine.stopping import CHECK_EVERY, before_stop, ending_warnings, is_looping, settled_part
 from mmhandlers.errors import InferenceError
 from mmhandlers.models.base import Model, Prompt
 from mmhandlers.models.jobs import FinishReason, Generation, Sampling

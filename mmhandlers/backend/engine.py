@@ -10,8 +10,8 @@ from typing import Any
 
 from mmhandlers.backend.answer import Answer
 from mmhandlers.backend.client import Client, TooLong
-from mmhandlers.errors import MMHandlersError
-from mmhandlers.failures import own_error
+from mmhandlers.errors import InferenceError, MMHandlersError
+from mmhandlers.failures import CLOSED, own_error
 from mmhandlers.models.base import Model, Prompt
 from mmhandlers.models.jobs import Generation, Result, Sampling
 from mmhandlers.settings import MB, Settings
@@ -43,14 +43,18 @@ class _Call:
         try:
             self.check_wanted()
         except MMHandlersError as error:
-            self.end(error)
-            if self._socket:
-                with suppress(OSError):  # below TLS, whose state belongs to the reading thread
-                    socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
+            self.abort(error)
+
+    def abort(self, error: MMHandlersError) -> None:
+        self.end(error)
+        if self._socket:
+            with suppress(OSError):  # below TLS, whose state belongs to the reading thread
+                socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
 
 class RemoteEngine:
-    queued_bytes = 1_000 * MB
+    queued_bytes, group_bytes = 1_000 * MB, 500 * MB
+    failure: str | None = None  # why it will never answer again
 
     def __init__(self, model: Model, client: Client, served_name: str, settings: Settings) -> None:
         self.model = model
@@ -65,12 +69,22 @@ class RemoteEngine:
         """Send prompts, from any thread. A future ends with a result or one of our errors."""
         calls = [_Call(check_wanted) for _ in prompts]
         with self._lock:
+            if self.failure:
+                raise InferenceError(self.failure)
             if calls and not self._calls:
                 threading.Thread(target=self._watch, name="mmhandlers-backend-watch", daemon=True).start()
             self._calls += calls
-        for call, prompt in zip(calls, prompts, strict=True):
-            self._threads.submit(self._run, call, prompt)
+            for call, prompt in zip(calls, prompts, strict=True):
+                self._threads.submit(self._run, call, prompt)
         return [call.future for call in calls]
+
+    def close(self) -> None:
+        """End the threads. What is still running fails."""
+        with self._lock:
+            self.failure, calls = CLOSED, list(self._calls)
+        for call in calls:
+            call.abort(InferenceError(CLOSED))
+        self._threads.shutdown(wait=False, cancel_futures=True)
 
     def _watch(self) -> None:
         """Runs for as long as there are calls."""

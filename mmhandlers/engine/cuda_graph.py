@@ -1,81 +1,74 @@
-"""The decode step at a few fixed shapes, each recorded once as a CUDA graph.
+"""The decode step at a few fixed shapes, each recorded at start-up as a CUDA graph and never again.
 
 At small sizes a GPU finishes each kernel before Python can launch the next; a replay launches them all.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from mmhandlers.engine.cpu.kv_cache import Slots, whole_blocks
-from mmhandlers.models.decoder import Decoder
-
-Replay = Callable[[], torch.Tensor]
-MOST_GRAPHS = 64
+MOST_ROWS = 256  # beyond this the launches no longer count
+# Without the paged kernel a graph also has a width, so there are fewer counts of rows.
+NARROWEST, MOST_GATHERED_ROWS, MOST_GATHERED_TOKENS = 512, 32, 2**16
 
 
-class StaticSlots(Slots):
-    """Off CUDA the same padded step runs unrecorded, which is how it is tested without a GPU."""
+class Shape(NamedTuple):
+    rows: int
+    width: int  # tokens in the longest row
 
-    def __init__(self, decoder: Decoder, kept_bytes: int) -> None:
-        """States of up to `kept_bytes` stay between requests, with the graphs that point into them."""
-        super().__init__(decoder)
-        self.kept_bytes = kept_bytes
-        self._steps: dict[tuple[int, int], tuple[torch.Tensor, Replay]] = {}
-        self._recording: dict[str, Any] = {}
 
-    def rows_for(self, rows: int) -> int:
-        return 1 << (rows - 1).bit_length()
+def graph_shapes(most_rows: int, context: int, has_paged_kernel: bool) -> list[Shape]:
+    """Smallest first."""
+    if has_paged_kernel:
+        top = min(most_rows, MOST_ROWS)
+        return [
+            Shape(rows, context) for rows in (1, 2, 4, *range(8, 128, 8), *range(128, top, 32)) if rows < top
+        ] + [Shape(top, context)]
+    return [
+        Shape(rows, width)
+        for rows in _doubling(1, min(most_rows, MOST_GATHERED_ROWS))
+        for width in _doubling(NARROWEST, context)
+        if rows * width <= MOST_GATHERED_TOKENS
+    ]
 
-    def rest(self) -> None:
-        if self.states.nbytes > self.kept_bytes:
-            self.release()
 
-    def release(self) -> None:
-        self._forget_graphs()
-        super().release()
+def _doubling(first: int, last: int) -> list[int]:
+    return [first << shift for shift in range(last.bit_length()) if first << shift < last] + [last]
 
-    def step(self, rows: list[tuple[int, int, int]]) -> torch.Tensor:
-        count = self.rows_for(len(rows))
-        # Recording is slow, so widths are few: powers of two, and the capacity.
-        longest = whole_blocks(max(length for *_, length in rows) + 1)
-        width = min(self.states.shape[4], 1 << (longest - 1).bit_length())
-        padded = torch.tensor(rows + [(0, 0, 0)] * (count - len(rows)))  # they write to slots that are free
-        if (count, width) not in self._steps:
-            if len(self._steps) >= MOST_GRAPHS:
-                self._forget_graphs()
-            inputs = padded.to(self.states.device, copy=True)
-            self._steps[count, width] = (inputs, self._record(lambda: self._forward(inputs, width)))
-        buffer, replay = self._steps[count, width]
-        buffer.copy_(padded)
-        return replay()[: len(rows)]
 
-    def _forget_graphs(self) -> None:
-        self._steps.clear()
-        self._recording.pop("pool", None)  # a pool cannot be used again once its last graph is gone
+class DecodeGraphs:
+    """They share their input buffer and their memory, so an output is good until the next replay."""
 
-    def _record(self, forward: Replay) -> Replay:
-        """Running a step twice is harmless: it writes the same values to the same places."""
-        if not self.states.is_cuda:
-            return forward
-        with torch.cuda.device(self.states.device):
-            stream = self._recording.setdefault("stream", torch.cuda.Stream())
-            self._recording.setdefault("pool", torch.cuda.graph_pool_handle())
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                forward()  # libraries set themselves up on a first run, which must not be recorded
-            torch.cuda.current_stream().wait_stream(stream)
-            graph = torch.cuda.CUDAGraph()
-            # After a failed capture, torch.cuda.graph does not give the usual stream back.
-            with (
-                torch.cuda.stream(stream),
-                torch.cuda.graph(graph, capture_error_mode="thread_local", **self._recording),
-            ):
-                logits = forward()
+    def __init__(self, inputs: torch.Tensor) -> None:
+        self.inputs = inputs
+        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+        self._pool = torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream()
 
-        def replay() -> torch.Tensor:
-            graph.replay()
-            return logits
+    def record(self, shape: Shape, step: Callable[[torch.Tensor, int, int], torch.Tensor]) -> None:
+        """Record the largest first: the others then fit into its memory."""
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            step(
+                self.inputs, *shape
+            )  # libraries set themselves up on a first run, which must not be recorded
+        torch.cuda.current_stream().wait_stream(self._stream)
+        graph = torch.cuda.CUDAGraph()
+        # After a failed capture, torch.cuda.graph does not give the usual stream back.
+        with (
+            torch.cuda.stream(self._stream),
+            torch.cuda.graph(graph, pool=self._pool, stream=self._stream, capture_error_mode="thread_local"),
+        ):
+            output = step(self.inputs, *shape)
+        self._graphs = dict(
+            sorted([*self._graphs.items(), (shape, (graph, output))], key=lambda pair: pair[0])
+        )
 
-        return replay
+    def shape_for(self, rows: int, width: int) -> Shape | None:
+        return next((shape for shape in self._graphs if rows <= shape.rows and width <= shape.width), None)
+
+    def replay(self, shape: Shape) -> torch.Tensor:
+        graph, output = self._graphs[shape]
+        graph.replay()
+        return output

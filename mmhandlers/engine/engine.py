@@ -1,111 +1,147 @@
-"""The one thread that owns the model, and what it does when a batch fails."""
+"""The one thread that owns the model, from its start to its end."""
 
 import logging
+import os
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import nullcontext
+from weakref import WeakSet
 
 import torch
 
+from mmhandlers.engine.answers import Answer, answer_for
 from mmhandlers.engine.cpu.fp16_linear import WeightPacker
-from mmhandlers.engine.runners import choose_runner
-from mmhandlers.engine.sequence import Row
-from mmhandlers.errors import MMHandlersError
-from mmhandlers.failures import OutOfMemory, own_error
+from mmhandlers.engine.faults import DeviceLost
+from mmhandlers.engine.sequence import CheckWanted
+from mmhandlers.engine.startup.batching import start_batching
+from mmhandlers.engine.startup.probes import Batching
+from mmhandlers.errors import InferenceError, StartupError
+from mmhandlers.failures import CLOSED
 from mmhandlers.models.base import Model, Prompt
 from mmhandlers.models.jobs import Result
+from mmhandlers.models.placement import free_unused_memory
 from mmhandlers.settings import MB, Settings
 
 logger = logging.getLogger(__name__)
+
+CLOSING_SECONDS = 30  # for the pass that is running to end
+DYING_SECONDS = 5  # for errors to be sent, and for /health to be seen
+LOST = "The server's GPU has failed, and the server is ending so that it is restarted. Try again shortly."
 
 
 class Engine:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
-        self.batch_size = settings.batch_size
-        # How much one request may have ready and waiting. A GPU needs many pages at once to be kept busy.
-        self.queued_bytes = 4_000 * MB if model.network.device.type == "cuda" else 256 * MB
-        self._arrived: list[Row] = []
-        self._is_draining = False
-        self._lock = threading.Lock()
-        self._thread = ThreadPoolExecutor(1, thread_name_prefix="mmhandlers-engine")
-        self.runner = self._thread.submit(choose_runner, model, settings).result()
-        self.packer = WeightPacker(model.network, settings)
+        is_on_gpu = model.network.device.type == "cuda"
+        # How much one request may have ready and waiting. A GPU needs many pages at once to be kept busy,
+        # but must not idle until they are all prepared.
+        self.queued_bytes, self.group_bytes = (4_000 * MB, 32 * MB) if is_on_gpu else (256 * MB, 128 * MB)
+        self.failure: str | None = None  # why it will never answer again
+        self._answers: WeakSet[Answer] = WeakSet()
         self._is_warm = False
-
-    def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]:
-        """Queue prompts together, from any thread. A future ends with a result or one of our errors."""
-        rows = [Row(self.model, prompt, check_wanted) for prompt in prompts]
-        with self._lock:
-            self._arrived += rows
-            if not self._is_draining:
-                self._is_draining = True
-                self._thread.submit(self._drain)
-        return [row.future for row in rows]
-
-    def _drain(self) -> None:
-        waiting: deque[Row] = deque()
-        most_rows = self.batch_size
-        while True:
-            with self._lock:
-                waiting = deque(row for row in (*waiting, *self._arrived) if row.still_wanted())
-                self._arrived = []
-                if not waiting and not self.runner.active:
-                    self._is_draining = False
-                    break
-            began = time.monotonic()
-            if error := self._step(waiting, most_rows):
-                most_rows = self._recover(error, waiting)
-            elif not self.runner.active:  # a batch ended well, so a larger one may
-                most_rows = min(most_rows + 1, self.batch_size)
-            if self._is_warm:  # an engine that is never idle must finish packing too
-                self.packer.pack_for(time.monotonic() - began)
-        if not self._is_warm:  # that was the start-up request
-            self._is_warm = True
-            self._thread.submit(self._pack_while_idle)
-
-    def _pack_while_idle(self) -> None:
-        """Queues itself behind any request. At exit the queue refuses it, so the process need not wait."""
-        if self.packer.pending:
-            self.packer.pack_some()
-            self._thread.submit(self._pack_while_idle)
-
-    def _step(self, waiting: deque[Row], most_rows: int) -> MMHandlersError | None:
+        self._changed = threading.Condition()
+        self._death: threading.Timer | None = None
+        started: Future[None] = Future()
+        # A daemon, so that nothing it waits for can keep the process from ending.
+        self._thread = threading.Thread(
+            target=self._live, args=(settings, started), name="mmhandlers-engine", daemon=True
+        )
+        self._thread.start()
         try:
-            with torch.inference_mode():
-                self.runner.step(waiting, most_rows)
-        except Exception as error:
-            return own_error(error)  # returned, so that the failed step's tensors are freed before the next
-        return None
+            started.result()
+        except BaseException:
+            self.close()
+            raise
 
-    def _recover(self, error: MMHandlersError, waiting: deque[Row]) -> int:
-        """Try again in smaller batches, until the row that fails is alone. Returns the new batch size."""
-        rows = [row for row in self.runner.active if not row.done]
-        was_alone = len(self.runner.active) <= 1
-        if not self.runner.active and waiting:  # it failed before it had taken a row
-            rows = [waiting.popleft()]
-        self._free_memory()
-        # What was just freed may be all that a lone row lacked, so it gets a second try.
-        if was_alone and not (
-            isinstance(error, OutOfMemory) and any(not row.has_failed_alone for row in rows)
-        ):
-            for row in rows:
-                row.fail(error)
-            return self.batch_size
-        logger.warning("A batch of %d failed; trying again, in halves if it has them.", len(rows))
-        for row in reversed(rows):
-            row.has_failed_alone = was_alone
-            row.restart()
-            waiting.appendleft(row)
-        return max(1, len(rows) // 2)
+    def submit(self, prompts: Sequence[Prompt], check_wanted: CheckWanted) -> list[Future[Result]]:
+        """Queue prompts together, from any thread. A future ends with a result or one of our errors.
 
-    def _free_memory(self) -> None:
+        Calls with the same `check_wanted` are one request, and requests take turns.
+        """
+        answers = [answer_for(self.model, prompt, check_wanted) for prompt in prompts]
+        with self._changed:
+            if self.failure:
+                for answer in answers:
+                    answer.fail(InferenceError(self.failure))
+            else:
+                self._answers.update(answers)
+                self.batching.arrivals.append(answers)
+                self._changed.notify()
+        return [answer.future for answer in answers]
+
+    def close(self) -> None:
+        """End the thread and free its memory. What is still running fails."""
+        with self._changed:
+            self.failure = self.failure or CLOSED
+            self._changed.notify()
+        if self._thread is not threading.current_thread():
+            self._thread.join(CLOSING_SECONDS)
+        if self._death:
+            self._death.cancel()
+
+    def _live(self, settings: Settings, started: Future[None]) -> None:
+        device = self.model.network.device
         try:
-            self.runner.reset()
-            if torch.cuda.is_initialized():
-                torch.cuda.empty_cache()
-        except Exception:  # a broken CUDA context must not end this thread: callers would wait for ever
-            logger.exception("Could not free the failed batch's memory.")
-        self.runner.active = []
+            with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
+                self.batching: Batching
+                self.batching, self.batch_size = start_batching(self.model, settings)
+                self.packer = WeightPacker(self.model.network, settings)
+                started.set_result(None)
+                while self._wait_for_work():
+                    self._work()
+        except BaseException as error:
+            if started.done():
+                self._die(error)
+            else:
+                started.set_exception(
+                    StartupError(f"The GPU failed at start-up: {error}")
+                    if isinstance(error, DeviceLost)
+                    else error
+                )
+        finally:
+            self._let_go()
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self.failure or self.batching.is_busy or self._has_packing())
+            return self.failure is None
+
+    def _has_packing(self) -> bool:
+        return self._is_warm and bool(self.packer.pending)
+
+    def _work(self) -> None:
+        if not self.batching.is_busy:
+            return self.packer.pack_some()
+        began = time.monotonic()
+        with torch.inference_mode():
+            self.batching.step()
+        if self._is_warm:  # an engine that is never idle must finish packing too
+            self.packer.pack_for(time.monotonic() - began)
+        self._is_warm |= not self.batching.is_busy  # that was the start-up request
+
+    def _die(self, error: BaseException) -> None:
+        """Only a new process gets a new CUDA context. The stock host restarts one that ends."""
+        logger.critical(
+            "The engine cannot go on, so this process ends in %d s.", DYING_SECONDS, exc_info=error
+        )
+        with self._changed:
+            if self.failure is None:
+                self.failure = LOST
+                self._death = threading.Timer(DYING_SECONDS, end_process)
+                self._death.daemon = True
+                self._death.start()
+
+    def _let_go(self) -> None:
+        with self._changed:
+            answers = list(self._answers)
+        for answer in answers:
+            answer.fail(InferenceError(self.failure))
+        vars(self).pop("batching", None)
+        if self.model.network.device.type == "cuda":
+            free_unused_memory()
+
+
+def end_process() -> None:
+    os._exit(1)  # the usual exit would wait for threads, and call into CUDA

@@ -1,17 +1,26 @@
 """Padded batches through transformers' own forward and generate(). Fits every model."""
 
+import logging
 from collections import deque
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, cast
 
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
-from mmhandlers.engine.sequence import Row, advance
+from mmhandlers.engine.answers import Answer, TextAnswer
+from mmhandlers.engine.faults import diagnose
+from mmhandlers.engine.pauses import Abandoned, pausing
+from mmhandlers.engine.sampler import Sampler, SerialSampler
+from mmhandlers.engine.steps import Backoff
+from mmhandlers.errors import MMHandlersError
+from mmhandlers.failures import OutOfMemory, settled
 from mmhandlers.models.base import Inputs, Model
 
+logger = logging.getLogger(__name__)
+
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
-# The rows choose their own tokens, so generate() must leave the scores as they are.
+# The answers choose their own tokens, so generate() must leave the scores as they are.
 NEUTRAL: dict[str, Any] = {
     "do_sample": False,
     "num_beams": 1,
@@ -23,70 +32,141 @@ NEUTRAL: dict[str, Any] = {
 }
 
 
-class PlainRunner:
-    def __init__(self, model: Model, batch_tokens: int) -> None:
+class PaddedBatching:
+    """A batch runs to its end. Requests take turns between batches, and share each one."""
+
+    def __init__(self, model: Model, batch_size: int, batch_tokens: int) -> None:
         self.model = model
         self.batch_tokens = batch_tokens
-        self.active: list[Row] = []
+        self.sampler: Sampler = SerialSampler()
+        self.arrivals: deque[list[Answer]] = deque()  # any thread may append
+        self._most_rows = Backoff(batch_size)
+        self._waiting: list[Answer] = []
+        self._last_served: Hashable = None
 
-    def step(self, waiting: deque[Row], most_rows: int) -> None:
-        """Take one batch of like rows, and run it to its end."""
-        self._admit(waiting, most_rows)
-        inputs = collate([row.prompt.inputs for row in self.active], self.model)
-        if self.active[0].prompt.sampling is None:
-            for row, vector in zip(self.active, self.model.embed(inputs), strict=True):
-                row.accept_vector(vector)
-        else:
-            self._generate(inputs)
-        self.reset()
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.arrivals or self._waiting)
 
-    def reset(self) -> None:
-        self.active = []
+    def step(self, between_tokens: Callable[[], Any] = lambda: None) -> None:
+        """Take one batch of like prompts, and run it to its end."""
+        if not self._waiting:
+            self._most_rows.reset()
+        while self.arrivals:
+            self._waiting += self.arrivals.popleft()
+        self._waiting = [answer for answer in self._waiting if answer.still_wanted()]
+        batch = self._choose() if self._waiting else []
+        if batch and (error := self._attempt(batch, between_tokens)):
+            self._recover(batch, error)
+        self._waiting = [answer for answer in self._waiting if not answer.done]
 
-    def _admit(self, waiting: deque[Row], most_rows: int) -> None:
-        first = waiting[0]
-        shape = shape_of(first.prompt.inputs)
-        alike = [row for row in waiting if shape_of(row.prompt.inputs) == shape]
+    def _choose(self) -> list[Answer]:
+        self._waiting.sort(key=lambda answer: answer.check_wanted == self._last_served)
+        first = self._waiting[0]
+        self._last_served, shape = first.check_wanted, shape_of(first.prompt.inputs)
+        alike = [answer for answer in self._waiting if shape_of(answer.prompt.inputs) == shape]
+        alike.sort(key=lambda answer: abs(answer.prompt.length - first.prompt.length))  # so little is padding
+        batch: list[Answer] = []
         longest = 0
-        # Nearest in length first, so that little is padding.
-        for row in sorted(alike, key=lambda row: abs(row.prompt.length - first.prompt.length))[:most_rows]:
-            longest = max(longest, row.prompt.length)
-            if self.active and longest * (len(self.active) + 1) > self.batch_tokens:
+        for answer in alike[: self._most_rows.value]:
+            longest = max(longest, answer.prompt.length)
+            if batch and longest * (len(batch) + 1) > self.batch_tokens:
                 break
-            waiting.remove(row)
-            self.active.append(row)
+            answer.seat = len(batch)
+            batch.append(answer)
+        return batch
 
-    def _generate(self, inputs: Inputs) -> None:
-        rows = self.active
+    def _attempt(self, batch: list[Answer], between_tokens: Callable[[], Any]) -> MMHandlersError | None:
+        def give_up_if_unwanted() -> None:
+            if not any(answer.still_wanted() for answer in batch):
+                raise Abandoned
+
+        try:
+            inputs = collate([answer.prompt.inputs for answer in batch], self.model)
+            with pausing(give_up_if_unwanted):
+                if batch[0].prompt.sampling:
+                    self._generate(cast(list[TextAnswer], batch), inputs, between_tokens)
+                else:
+                    _deliver(batch, self.model.embed(inputs).float())
+        except Abandoned:
+            return None
+        except Exception as failure:
+            return diagnose(failure, self.model.network)
+        self._most_rows.succeed()
+        return None
+
+    def _generate(self, batch: list[TextAnswer], inputs: Inputs, between_tokens: Callable[[], Any]) -> None:
+        choose = _AnswersChoose(batch, self.sampler, self.model.pad_id, between_tokens)
         self.model.generate(
             inputs,
             **NEUTRAL,
-            max_new_tokens=max(row.sampling.max_new_tokens for row in rows),
+            max_new_tokens=max(answer.sampling.max_new_tokens for answer in batch),
             pad_token_id=self.model.pad_id,
-            logits_processor=LogitsProcessorList([_RowsChoose(rows, self.model.pad_id)]),
-            stopping_criteria=StoppingCriteriaList([_RowsStop(rows)]),
+            logits_processor=LogitsProcessorList([choose]),
+            stopping_criteria=StoppingCriteriaList([_AnswersStop(batch)]),
         )
-        if not all(row.done for row in rows):
-            raise RuntimeError("generate() stopped before its rows did")
+        if not all(answer.done for answer in batch):
+            raise RuntimeError("generate() stopped before its answers did")
+
+    def _recover(self, batch: list[Answer], error: MMHandlersError) -> None:
+        """Try again in smaller batches, until the answer that fails is alone."""
+        if self.model.network.device.type == "cuda":
+            torch.cuda.empty_cache()
+        if len(batch) > 1:
+            logger.warning("A batch of %d failed; trying again in halves.", len(batch))
+            self._most_rows.halve(len(batch))
+        elif isinstance(error, OutOfMemory) and not batch[0].has_failed_alone:
+            batch[0].has_failed_alone = True
+        else:
+            batch[0].fail(error)
 
 
-class _RowsChoose(LogitsProcessor):
-    def __init__(self, rows: Sequence[Row], pad_id: int) -> None:
-        self.rows = rows
+class _AnswersChoose(LogitsProcessor):
+    """An answer that was put back is first led through the tokens that it has kept."""
+
+    def __init__(
+        self, batch: list[TextAnswer], sampler: Sampler, pad_id: int, between_tokens: Callable[[], Any]
+    ) -> None:
+        self.batch = batch
+        self.sampler = sampler
         self.pad_id = pad_id
+        self.between_tokens = between_tokens
+        self.written = 0
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        advance(self.rows, scores)
-        chosen = torch.tensor([[self.pad_id if row.done else row.tokens[-1]] for row in self.rows])
+        rows = [
+            row
+            for row, each in enumerate(self.batch)
+            if each.still_wanted() and len(each.tokens) == self.written
+        ]
+        if answers := [self.batch[row] for row in rows]:
+            _deliver(
+                answers, self.sampler.sample(answers, scores if len(rows) == len(scores) else scores[rows])
+            )
+        chosen = torch.tensor(
+            [[self.pad_id if each.done else each.tokens[self.written]] for each in self.batch]
+        )
+        self.written += 1
+        with pausing(None):
+            self.between_tokens()
         return torch.full_like(scores, -torch.inf).scatter_(1, chosen.to(scores.device), 0)
 
 
-class _RowsStop(StoppingCriteria):
-    def __init__(self, rows: Sequence[Row]) -> None:
-        self.rows = rows
+class _AnswersStop(StoppingCriteria):
+    def __init__(self, batch: list[TextAnswer]) -> None:
+        self.batch = batch
 
     def __call__(self, input_ids: torch.Tensor, scores: torch.Tensor, **_: Any) -> torch.Tensor:
-        return torch.tensor([row.done for row in self.rows], device=input_ids.device)
+        return torch.tensor([answer.done for answer in self.batch], device=input_ids.device)
+
+
+def _deliver(answers: Sequence[Answer], values: torch.Tensor) -> None:
+    for answer, value in zip(answers, values.cpu().numpy(), strict=True):
+        try:
+            if not answer.done:
+                answer.accept(value)
+        except Exception as failure:
+            answer.fail(settled(failure))
 
 
 def collate(prompts: Sequence[Inputs], model: Model) -> Inputs:

@@ -1,63 +1,71 @@
-"""Choose one row's next token, by that row's own options."""
+"""Choose each sequence's next token by its own options. A sequence's neighbours never change its draws."""
 
-import secrets
+from collections.abc import Sequence
+from typing import Protocol
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from mmhandlers.models.grammar import Grammar
-from mmhandlers.models.jobs import COLDEST, Sampling
+from mmhandlers.engine.answers import NOT_FINITE, TextAnswer
+from mmhandlers.failures import settled
 
 
-class Sampler:
-    def __init__(self, sampling: Sampling, penalised: list[int], seed: int, grammar: Grammar | None) -> None:
-        self.grammar = grammar and grammar.fresh()
-        self.temperature = sampling.temperature or 0.0
-        self.samples = self.temperature > COLDEST and sampling.top_k != 1
-        self.penalty = sampling.repetition_penalty or 1.0
-        self.penalised = penalised
-        self.seed = seed
-        self.warpers = []
+class Sampler(Protocol):
+    def sample(self, answers: Sequence[TextAnswer], logits: torch.Tensor) -> torch.Tensor:
+        """A token, or NOT_FINITE, for each row of `logits`. An answer whose schema fails is ended here."""
+
+
+class SerialSampler:
+    """One row after another, on the host: a CPU's sampler, and the plain twin of a GPU's."""
+
+    def __init__(self) -> None:
+        self._generators: WeakKeyDictionary[TextAnswer, torch.Generator] = WeakKeyDictionary()
+        self._seen: WeakKeyDictionary[TextAnswer, torch.Tensor] = WeakKeyDictionary()
+
+    def sample(self, answers: Sequence[TextAnswer], logits: torch.Tensor) -> torch.Tensor:
+        peaks, best = logits.max(dim=-1)  # a NaN anywhere becomes the peak
+        tokens = best.masked_fill_(~peaks.isfinite(), NOT_FINITE).cpu()
+        for row, answer in enumerate(answers):
+            has_options = answer.samples or answer.penalty != 1 or answer.grammar
+            if has_options and not answer.done and tokens[row] != NOT_FINITE:
+                try:
+                    tokens[row] = self._choose(answer, logits[row].cpu().float())
+                except Exception as error:
+                    answer.fail(settled(error))
+        return tokens
+
+    def scores(self, answer: TextAnswer, logits: torch.Tensor) -> torch.Tensor:
+        """What a token is drawn from: its logit as the options leave it, or minus infinity."""
+        if answer.penalty != 1:
+            lowered = torch.where(logits < 0, logits * answer.penalty, logits / answer.penalty)
+            logits = torch.where(self._seen_by(answer, len(logits)), lowered, logits)
+        if answer.grammar:
+            allowed = np.unpackbits(answer.grammar.allowed(len(logits)), count=len(logits), bitorder="little")
+            logits = logits.masked_fill(torch.from_numpy(allowed == 0), -torch.inf)
+        if not answer.samples:
+            return logits
+        sampling = answer.sampling
+        scores = logits[None] / (sampling.temperature or 1)
         if (sampling.top_k or 0) > 0:
-            self.warpers.append(TopKLogitsWarper(sampling.top_k))
+            scores = TopKLogitsWarper(sampling.top_k)(None, scores)
         if (sampling.top_p or 1) < 1:
-            self.warpers.append(TopPLogitsWarper(sampling.top_p))
-        self._seen: torch.Tensor | None = None
-        self._generator: torch.Generator | None = None
+            scores = TopPLogitsWarper(sampling.top_p)(None, scores)
+        return scores[0]
 
-    @property
-    def takes_the_best(self) -> bool:
-        """Whether the choice is the plain argmax, which is found for all rows at once."""
-        return not self.samples and self.penalty == 1 and self.grammar is None
+    def _choose(self, answer: TextAnswer, logits: torch.Tensor) -> int:
+        scores = self.scores(answer, logits)
+        if not answer.samples:
+            return int(scores.argmax())
+        if answer not in self._generators:
+            self._generators[answer] = torch.Generator().manual_seed(answer.seed)
+        return int(torch.multinomial(scores[None].softmax(dim=-1), 1, generator=self._generators[answer]))
 
-    def choose(self, logits: torch.Tensor) -> int:
-        """`logits` is [vocabulary], float32."""
-        if self.penalty != 1:
-            logits = self._penalise(logits)
-        if self.grammar:
-            logits = self.grammar.mask(logits)
-        token = self._draw(logits) if self.samples else int(logits.argmax())
-        if self.grammar:
-            self.grammar.accept(token)
-        if self._seen is not None:
-            self._seen[token] = True
-        return token
-
-    def _penalise(self, logits: torch.Tensor) -> torch.Tensor:
-        if self._seen is None:
-            self._seen = torch.zeros_like(logits, dtype=torch.bool)
-            self._seen[self.penalised] = True
-        lowered = torch.where(logits < 0, logits * self.penalty, logits / self.penalty)
-        return torch.where(self._seen, lowered, logits)
-
-    def _draw(self, logits: torch.Tensor) -> int:
-        if self._generator is None:  # one per row, so that its neighbours do not change its draws
-            self._generator = torch.Generator(logits.device).manual_seed(self.seed)
-        scores = logits[None] / self.temperature
-        for warper in self.warpers:
-            scores = warper(None, scores)
-        return int(torch.multinomial(scores.softmax(dim=-1), 1, generator=self._generator))
-
-
-def seed_for(sampling: Sampling | None) -> int:
-    return secrets.randbits(63) if sampling is None or sampling.seed is None else sampling.seed
+    def _seen_by(self, answer: TextAnswer, vocabulary: int) -> torch.Tensor:
+        if answer not in self._seen:
+            self._seen[answer] = torch.zeros(vocabulary, dtype=torch.bool)
+            self._seen[answer][answer.penalised_tokens] = True
+        if answer.tokens:
+            self._seen[answer][answer.tokens[-1]] = True
+        return self._seen[answer]

@@ -45,7 +45,7 @@ class AudioModel(Model):
 
 class QwenAudio(AudioModel):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        super().__init__(checkpoint, transformers.Qwen2AudioForConditionalGeneration)
+        super().__init__(checkpoint, transformers.AutoModelForSeq2SeqLM)
         self.chat = ChatWriter(self.processor, self.source)
 
     def fits(self, job: Generate) -> bool:

@@ -31,8 +31,7 @@ class Prompt:
     warnings: tuple[str, ...] = ()
     grammar: Grammar | None = None
     layout: Layout | None = None  # for the fast path
-    # Called on the engine's thread with the answer so far. It is always a prefix of the final text, but it
-    # starts over if the batch has to be tried again.
+    # Called on the engine's thread with the answer so far. It is always a prefix of the final text.
     on_text: Callable[[str], None] | None = None
 
     @property

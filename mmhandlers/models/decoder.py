@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from transformers import AttentionInterface
 
 from mmhandlers.models.layout import Layout, Medium, split_media
 
@@ -22,6 +23,7 @@ GENERATE_ONLY = (
     "sequence_bias",
     "suppress_tokens",
 )
+PLANNED_ATTENTION = "mmhandlers_plan"
 GRID_INPUTS = ("mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
 
 
@@ -37,6 +39,15 @@ def fits(network: Any) -> bool:
         )
         and len({weight.device for weight in network.parameters()}) == 1
     )
+
+
+def _attend_by_plan(
+    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: None, **named: Any
+) -> tuple[torch.Tensor, None]:
+    return named["plan"].attend(module.layer_idx, query, key, value, named["scaling"]), None
+
+
+AttentionInterface.register(PLANNED_ATTENTION, _attend_by_plan)
 
 
 class _Reached(Exception):
@@ -80,9 +91,9 @@ class Decoder:
         stand_ins = {"input_ids": ids, "position_ids": torch.zeros_like(ids)}
 
         def stop(module: Any, arguments: Any, named: dict[str, Any]) -> None:
-            raise _Reached(
-                torch.stack([named["inputs_embeds"][0], *(named.get("deepstack_visual_embeds") or ())])
-            )
+            if "plan" not in named:  # else it is another's pass, run while the encoder pauses
+                deep = named.get("deepstack_visual_embeds") or ()
+                raise _Reached(torch.stack([named["inputs_embeds"][0], *deep]))
 
         with self.text.register_forward_pre_hook(stop, with_kwargs=True):
             try:
@@ -91,22 +102,21 @@ class Decoder:
                 return reached.args[0].split(list(counts), dim=1)
         raise RuntimeError("the network never called its text decoder")
 
-    def run(
-        self, inputs: torch.Tensor, positions: torch.Tensor, attention: str, **passed_on: Any
-    ) -> torch.Tensor:
-        """Final hidden states for `inputs` of [1 + depth, batch, tokens, width], with another attention."""
-        if len(inputs) > 1:  # zeros where there is no medium
-            everywhere = torch.ones(inputs.shape[1:3], dtype=torch.bool, device=inputs.device)
-            passed_on |= {
-                "visual_pos_masks": everywhere,
-                "deepstack_visual_embeds": list(inputs[1:].flatten(1, 2)),
-            }
+    def run(self, inputs: torch.Tensor, positions: torch.Tensor, plan: Any) -> torch.Tensor:
+        """Final hidden states for `inputs` of [1 + depth, batch, tokens, width], attending by `plan`."""
         config = self.text.config
-        usual, config._attn_implementation = config._attn_implementation, attention
+        usual, config._attn_implementation = config._attn_implementation, PLANNED_ATTENTION
+        # Zeros where there is no medium. Qwen3-VL's own way needs a mask, and reads it back from the GPU.
+        hooks = [
+            layer.register_forward_hook(lambda _layer, _inputs, hidden, deep=deep: hidden + deep)
+            for layer, deep in zip(self.text.layers, inputs[1:], strict=False)
+        ]
         try:
-            output = self.text(inputs_embeds=inputs[0], position_ids=positions, use_cache=False, **passed_on)
+            output = self.text(inputs_embeds=inputs[0], position_ids=positions, use_cache=False, plan=plan)
         finally:
             config._attn_implementation = usual
+            for hook in hooks:
+                hook.remove()
         return output.last_hidden_state
 
     def logits(self, hidden: torch.Tensor) -> torch.Tensor:

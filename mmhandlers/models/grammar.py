@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
+import numpy as np
 
 from mmhandlers.errors import InferenceError, InputError
 
@@ -28,14 +28,13 @@ class Grammar:
     def is_complete(self) -> bool:
         return self._matcher.is_stopped()
 
-    def mask(self, logits: torch.Tensor) -> torch.Tensor:
-        known = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+    def allowed(self, width: int) -> np.ndarray:
+        """One bit for each of `width` tokens, lowest first: whether it may come next."""
+        known = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
-        allowed = torch.zeros(
-            len(logits), dtype=torch.bool
-        )  # an output layer may be wider than its vocabulary
-        allowed[: len(known)] = known[: len(logits)] != 0
-        return logits.masked_fill(~allowed.to(logits.device), -torch.inf)
+        bits = np.zeros(-(-width // 8), np.uint8)  # an output layer may be wider than its vocabulary
+        bits[: len(known)] = known[: len(bits)]
+        return bits
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -43,7 +42,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InferenceError("The schema is too complex to enforce on this answer. Simplify it.")
+            raise InputError("Invalid schema: it is too complex to enforce on this answer. Simplify it.")
 
 
 class GrammarCompiler:
@@ -72,4 +71,6 @@ class GrammarCompiler:
             raise InputError(
                 f"Invalid schema: it cannot be enforced ({cause}). Correct or remove that part."
             ) from None
-        return Grammar(matcher)
+        compiled = Grammar(matcher)
+        compiled.fresh().allowed(0)  # most that are too complex fail here, off the engine's thread
+        return compiled

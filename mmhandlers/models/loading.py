@@ -12,12 +12,14 @@ import transformers
 from mmhandlers.errors import MMHandlersError, StartupError
 from mmhandlers.models.files import ModelFiles
 from mmhandlers.models.placement import Placement
-from mmhandlers.settings import Settings
+from mmhandlers.settings import MB, Settings
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 BYTES_PER_WEIGHT: dict[str | None, float] = {"int8": 1, "int4": 0.5}
 # The encoders and the output layer are small, and lose the most.
 NOT_QUANTIZED = [r"(.*\.)?(lm_head|proj_out|visual|vision_\w+|audio_tower|connector|multi_modal_projector)\b"]
+SMALLEST_GPU = 1_300 * MB  # transformers sets 1.2 GiB aside while it loads, and fails obscurely without
+MORE_ROOM = "Stop what else uses it, use a larger one, or set MMHANDLERS_QUANTIZE."
 WEIGHTS_SHARE_OF_GPU = 0.75  # beyond this a model is spread, to leave room for images and caches
 
 
@@ -29,6 +31,8 @@ def loading(what: str) -> Iterator[None]:
     except MMHandlersError:
         raise
     except Exception as error:
+        if isinstance(error, torch.OutOfMemoryError):
+            raise StartupError(f"Could not load {what}: the GPU ran out of memory. {MORE_ROOM}") from error
         if "trust_remote_code" in str(error):
             raise StartupError(
                 f"{what} needs Python code from the model's repo. If you trust that code, set "
@@ -57,6 +61,7 @@ class Checkpoint:
     def network(self, auto_class: Any, unused: Collection[str] = ()) -> Any:
         """`unused` names weights that will never be run, and so may be missing."""
         base = self.files.base()
+        _refuse_a_small_gpu(self.placement.device)
         network, report = self._load(
             auto_class,
             base,
@@ -106,6 +111,14 @@ class Checkpoint:
         needed = outline.num_parameters() * BYTES_PER_WEIGHT.get(self.quantize, self.placement.dtype.itemsize)
         free, _ = torch.cuda.mem_get_info(0)
         return {"": self.placement.device} if needed < free * WEIGHTS_SHARE_OF_GPU else "auto"
+
+
+def _refuse_a_small_gpu(device: torch.device) -> None:
+    if device.type == "cuda" and (memory := torch.cuda.mem_get_info(device))[1] < SMALLEST_GPU:
+        raise StartupError(
+            f"The GPU has only {memory[0] / MB:,.0f} MB of memory free, too little to load any model. "
+            "Use a larger one, or set MMHANDLERS_DEVICE=cpu."
+        )
 
 
 def _keep_odd_shapes_unpacked(network: Any) -> None:

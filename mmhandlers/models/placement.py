@@ -1,6 +1,8 @@
 """Choose the device and the dtype."""
 
+import gc
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +12,7 @@ from mmhandlers.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
-FIRST_WITH_BF16 = (8, 0)  # Ampere. Older cards emulate bf16, slowly.
+AMPERE = (8, 0)  # older cards emulate bf16, slowly, and have no flash attention
 NVIDIA_DEVICE_FILE = Path("/dev/nvidiactl")
 
 
@@ -25,6 +27,11 @@ def choose_placement(device_name: str, dtype_name: str, prefers_float16: bool = 
     device = choose_device(device_name)
     if dtype_name != "auto":
         dtype = getattr(torch, dtype_name)
+        if dtype == torch.bfloat16 and device.type == "cuda" and not _has_bf16(device):
+            logger.warning(
+                "This GPU only emulates bfloat16: it is several times slower, and large images may not fit. "
+                "Set MMHANDLERS_DTYPE to float16, or remove it."
+            )
     elif device.type == "cpu":
         dtype = torch.float32
     elif device.type == "cuda" and not prefers_float16 and _has_bf16(device):
@@ -38,7 +45,7 @@ def choose_placement(device_name: str, dtype_name: str, prefers_float16: bool = 
 def choose_device(name: str) -> torch.device:
     name = name.lower()
     if name == "auto":
-        problem = _problem_with(torch.device("cuda"))
+        problem = problem_with(torch.device("cuda"))
         if problem and (NVIDIA_DEVICE_FILE.exists() or torch.cuda.is_available()):
             logger.warning(
                 "!!! THIS MACHINE HAS A GPU THAT CANNOT BE USED, so the model runs on the CPU, many times "
@@ -54,16 +61,28 @@ def choose_device(name: str) -> torch.device:
         raise StartupError(
             f"Invalid MMHANDLERS_DEVICE '{name}': use auto, cpu, cuda, cuda:N or mps."
         ) from None
-    if problem := _problem_with(device):
+    if problem := problem_with(device):
         raise StartupError(f"MMHANDLERS_DEVICE is '{name}', which cannot be used ({problem}). Try 'auto'.")
     return device
+
+
+def has_flash_attention(device: torch.device, dtype: torch.dtype) -> bool:
+    return dtype.itemsize == 2 and torch.cuda.get_device_capability(device) >= AMPERE
 
 
 def free_on_gpu(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0] if device.type == "cuda" else 0
 
 
-def _problem_with(device: torch.device) -> str | None:
+def free_unused_memory() -> None:
+    """A network's modules refer to each other, and torch keeps what they held for its own later use."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        with suppress(RuntimeError):  # the context is broken
+            torch.cuda.empty_cache()
+
+
+def problem_with(device: torch.device) -> str | None:
     """is_available() is true even for a card that this torch has no kernels for, so run one."""
     try:
         torch.ones(1, device=device).add(1).item()
@@ -73,4 +92,4 @@ def _problem_with(device: torch.device) -> str | None:
 
 
 def _has_bf16(device: torch.device) -> bool:
-    return torch.cuda.get_device_capability(device) >= FIRST_WITH_BF16
+    return torch.cuda.get_device_capability(device) >= AMPERE

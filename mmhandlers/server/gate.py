@@ -49,6 +49,8 @@ class Gate:
     def ready_service(self) -> Service:
         if self._service is None:
             raise Refusal(503, "The model is still loading. Try again shortly.", {"Retry-After": "5"})
+        if failure := self._service.engine.failure:
+            raise Refusal(503, failure, {"Retry-After": "30"})
         return self._service
 
     def check_key(self, request: Request) -> None:

@@ -56,14 +56,13 @@ class Stream:
                     await self._changed.wait()
             self._changed.clear()
             certain = await self._certain()
-            # A batch that is tried again starts its text over.
             piece = certain[len(sent) :] if certain.startswith(sent) else ""
             if piece or self._loop.time() >= ping_at:
                 yield piece
                 sent, ping_at = sent + piece, self._loop.time() + PING_SECONDS
         whole = text_of(self.reply.result())
         if not whole.startswith(sent):
-            raise InferenceError("The answer had to be started again, and came out differently. Ask again.")
+            raise InferenceError("The end of the answer changed text that was already sent. Ask again.")
         if whole != sent:
             yield whole[len(sent) :]
 

@@ -5,13 +5,13 @@ from unittest import mock
 
 import pytest
 import torch
+from mmhandlers.engine.packed import PackedRunner
 
 from mmhandlers import EndpointHandler
 from mmhandlers.engine.cpu import attention, fused_layer
 from mmhandlers.engine.cpu.kv_cache import Slots
 from mmhandlers.engine.cuda_graph import StaticSlots
 from mmhandlers.engine.generate import PlainRunner
-from mmhandlers.engine.packed import PackedRunner
 from mmhandlers.models.decoder import Decoder
 from tests.engine.builds import BUILDS, PLAIN, layers_of
 from tests.inputs import (

@@ -1,27 +1,12 @@
-"""Attention over rows of different lengths, with no padding. transformers calls it in each layer."""
+"""Plans over contiguous states, which are read in place: a CPU's decoding is bound by memory."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
-from transformers import AttentionInterface
-
-NAME = "mmhandlers_rows"
-LARGEST_MASK = 2**24  # elements
 
 
-def _attend(
-    module: Any, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _mask: None, **named: Any
-) -> tuple[torch.Tensor, None]:
-    return named["plan"].attend(module.layer_idx, query, key, value, named["scaling"]), None
-
-
-def register() -> None:
-    AttentionInterface.register(NAME, _attend)
-
-
-class Prefill:
+class ContiguousPrefill:
     """The new tokens of several prompts, laid end to end. Each sees only its own prompt."""
 
     def __init__(self, states: Sequence[torch.Tensor], known: Sequence[int]) -> None:
@@ -53,15 +38,15 @@ class Prefill:
 
 
 def _mask_after(known: int, state: torch.Tensor) -> torch.Tensor | None:
-    """None where a causal pass over the whole prompt is about as cheap, or a mask would be huge."""
+    """None where a causal pass over the whole prompt is about as cheap."""
     length = state.shape[3]
-    if known < length - known or (length - known) * length > LARGEST_MASK:
+    if known < length - known:
         return None
     return state.new_full((length - known, length), -torch.inf).triu(known + 1)
 
 
-class Decode:
-    """One new token for each row. No shape depends on a value, so it can be captured in a CUDA graph."""
+class ContiguousDecode:
+    """One new token for each row."""
 
     def __init__(self, states: torch.Tensor, lengths: torch.Tensor) -> None:
         """`states` is [layers, 2, rows, heads, width, size]; `lengths` counts each row's tokens so far."""

@@ -10,57 +10,34 @@ from typing import Any
 import torch
 from torch import nn
 
-from mmhandlers.engine.cpu.attention import Decode, Prefill
+from mmhandlers.engine.attention.plan import Plan
 from mmhandlers.engine.cpu.fp16_linear import Fp16Linear
+from mmhandlers.engine.layer_parts import LayerParts
 
-# Tested to compute what FusedLayer does.
-FITTING_LAYERS = (
-    "LlamaDecoderLayer",
-    "Qwen2DecoderLayer",
-    "Qwen2VLDecoderLayer",
-    "Qwen2_5_VLDecoderLayer",
-    "Qwen3VLTextDecoderLayer",
-    "GlmOcrTextDecoderLayer",
-)
-
-Step = Callable[[torch.Tensor], torch.Tensor]
-
-
-def can_fuse(layer: Any) -> bool:
-    """Not with an adapter, nor quantised."""
-    projections = [child for name, child in layer.named_modules() if name.endswith("_proj")]
-    return type(layer).__name__ in FITTING_LAYERS and all(type(each) is nn.Linear for each in projections)
+Operation = Callable[[torch.Tensor], torch.Tensor]
 
 
 class FusedLayer(nn.Module):
     def __init__(self, layer: Any) -> None:
         super().__init__()
-        attention, mlp = layer.self_attn, layer.mlp
-        self.index, self.scale, self.size = attention.layer_idx, attention.scaling, attention.head_dim
-        self.heads = [each.out_features // self.size for each in (attention.q_proj, attention.k_proj)]
-        is_glm = hasattr(mlp, "gate_up_proj")
-        groups = (
-            [attention.q_proj, attention.k_proj, attention.v_proj],
-            [attention.o_proj],
-            [mlp.gate_up_proj] if is_glm else [mlp.gate_proj, mlp.up_proj],
-            [mlp.down_proj],
-        )
-        self.linears = nn.ModuleList(Fp16Linear(*group) for group in groups)
+        parts = LayerParts.of(layer)
+        self.index, self.scale, self.size = layer.self_attn.layer_idx, parts.scale, parts.head_size
+        self.heads = [each.out_features // self.size for each in parts.projections[0][:2]]
+        self.linears = nn.ModuleList(Fp16Linear(*group) for group in parts.projections)
         # Bound methods, since calling a module costs as much as a small operation.
         self.qkv, self.out, self.gate_up, self.down = (each.forward for each in self.linears)
-        self.activate = (mlp.activation_fn if is_glm else mlp.act_fn).forward
-        self.before_attention = _norm(layer.input_layernorm)
-        self.before_mlp = _norm(layer.post_attention_layernorm)
-        self.after_attention = _norm(layer.post_self_attn_layernorm) if is_glm else _unchanged
-        self.after_mlp = _norm(layer.post_mlp_layernorm) if is_glm else _unchanged
-        self.norm_heads = _head_norm(attention, self.heads)
+        self.activate = parts.activation.forward
+        self.before_attention, self.after_attention, self.before_mlp, self.after_mlp = (
+            _norm(norm) if norm else _unchanged for norm in parts.norms
+        )
+        self.norm_heads = _head_norm(parts.head_norms, self.heads)
         self.quarter_turn = _quarter_turn(layer, self.size)
 
     def forward(
         self,
         hidden: torch.Tensor,
         position_embeddings: tuple[torch.Tensor, torch.Tensor],
-        plan: Prefill | Decode,
+        plan: Plan,
         **_: Any,
     ) -> torch.Tensor:
         """[batch, tokens, width] in and out."""
@@ -81,7 +58,7 @@ def _unchanged(hidden: torch.Tensor) -> torch.Tensor:
     return hidden
 
 
-def _norm(module: Any, weight: torch.Tensor | None = None) -> Step:
+def _norm(module: Any, weight: torch.Tensor | None = None) -> Operation:
     """RMSNorm, as x * w * sqrt(n) / hypot(|x|, sqrt(n * epsilon))."""
     weight = (module.weight if weight is None else weight).detach()
     width = weight.shape[-1]
@@ -91,12 +68,12 @@ def _norm(module: Any, weight: torch.Tensor | None = None) -> Step:
     )
 
 
-def _head_norm(attention: Any, heads: list[int]) -> Step:
-    """Qwen3 normalises each query and key head."""
-    if not hasattr(attention, "q_norm"):
+def _head_norm(norms: list[Any], heads: list[int]) -> Operation:
+    if not norms:
         return _unchanged
-    weights = [attention.q_norm.weight.expand(heads[0], -1), attention.k_norm.weight.expand(heads[1], -1)]
-    return _norm(attention.q_norm, torch.cat(weights))
+    return _norm(
+        norms[0], torch.cat([norm.weight.expand(count, -1) for norm, count in zip(norms, heads, strict=True)])
+    )
 
 
 def _quarter_turn(layer: Any, size: int) -> torch.Tensor:

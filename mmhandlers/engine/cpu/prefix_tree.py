@@ -1,14 +1,14 @@
 """Attention states of earlier prompts, in a tree, so that a shared opening is computed and kept once."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from mmhandlers.cache import ENTRY_BYTES
-from mmhandlers.models.layout import Key
 
+Key = Hashable
 TOKEN_AXIS = 3  # a state is [layers, 2, heads, tokens, size]
 
 
@@ -37,12 +37,9 @@ class PrefixTree:
         """How many of the opening tokens are cached."""
         return sum(count for _, count in self._path(keys))
 
-    def copy_into(self, state: torch.Tensor, keys: Sequence[Key]) -> None:
-        """Fill the opening of `state` for `keys`, all of which are known."""
-        start = 0
-        for run, count in self._path(keys):
-            state.narrow(TOKEN_AXIS, start, count).copy_(run.state.narrow(TOKEN_AXIS, 0, count))
-            start += count
+    def states(self, keys: Sequence[Key]) -> list[torch.Tensor]:
+        """Those of the known opening, in pieces that outlive their eviction."""
+        return [run.state.narrow(TOKEN_AXIS, 0, count) for run, count in self._path(keys)]
 
     def add(self, keys: list[Key], state: torch.Tensor) -> None:
         token_bytes = state.nbytes // state.shape[TOKEN_AXIS]

@@ -1,0 +1,139 @@
+"""What a job wants back from the network, and how that becomes its result."""
+
+import secrets
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import torch
+
+from mmhandlers.engine.detokenizer import Detokenizer
+from mmhandlers.engine.sequence import CheckWanted, MediumSpan, Sequence
+from mmhandlers.engine.stopping import before_stop, ending_warnings, is_looping, settled_part
+from mmhandlers.errors import InferenceError
+from mmhandlers.models.base import Model, Prompt
+from mmhandlers.models.jobs import COLDEST, Embedding, FinishReason, Generation
+
+if TYPE_CHECKING:
+    from mmhandlers.engine.model_runner import ModelRunner
+
+NOT_FINITE = -1  # in place of a token
+
+
+class Answer(Sequence, ABC):
+    """A sequence with its prompt. Each kind reads the last hidden state out in its own way."""
+
+    def __init__(self, model: Model, prompt: Prompt, check_wanted: CheckWanted) -> None:
+        layout = prompt.layout  # only the fast path has one
+        media = (
+            [MediumSpan(int(each.places[0]), int(each.places[-1]) + 1, each) for each in layout.media]
+            if layout
+            else []
+        )
+        most_tokens = prompt.sampling.max_new_tokens if prompt.sampling else 0
+        super().__init__(layout.keys if layout else (), media, most_tokens, check_wanted)
+        self.model = model
+        self.prompt = prompt
+        # A token after the prompt stands at its place plus this: media can take fewer positions than places.
+        self.position_shift = layout.next_position - self.prompt_length if layout else 0
+
+    @classmethod
+    @abstractmethod
+    def read_out(cls, runner: "ModelRunner", answers: list[Self], hidden: torch.Tensor) -> torch.Tensor:
+        """Start computing a value for each answer from its row of `hidden`, without waiting for it."""
+
+    @abstractmethod
+    def accept(self, value: Any) -> bool:
+        """Take its value, now on the host. False if the network's output was not finite."""
+
+    def fail_as_not_finite(self) -> bool:
+        dtype = str(self.model.network.dtype).removeprefix("torch.")
+        wider = "bfloat16 or float32" if dtype == "float16" else "float32"
+        advice = (
+            "check the weights, as MMHANDLERS_DTYPE is the widest"
+            if dtype == "float32"
+            else f"set MMHANDLERS_DTYPE to {wider}"
+        )
+        self.fail(InferenceError(f"The model's output is not finite (NaN or infinity) in {dtype}: {advice}."))
+        return False
+
+    def _common(self) -> dict[str, Any]:
+        prompt = self.prompt
+        return {"prompt_tokens": prompt.length, "given": prompt.given, "warnings": prompt.warnings}
+
+
+class VectorAnswer(Answer):
+    @classmethod
+    def read_out(cls, runner: "ModelRunner", answers: list[Self], hidden: torch.Tensor) -> torch.Tensor:
+        return runner.model.pool(hidden).float()
+
+    def accept(self, value: np.ndarray) -> bool:
+        if not np.isfinite(value).all():
+            return self.fail_as_not_finite()
+        self.future.set_result(Embedding(vector=value.copy(), **self._common()))
+        return True
+
+
+class TextAnswer(Answer):
+    def __init__(self, model: Model, prompt: Prompt, check_wanted: CheckWanted) -> None:
+        super().__init__(model, prompt, check_wanted)
+        assert prompt.sampling
+        self.sampling = sampling = prompt.sampling
+        self.tokens: list[int] = []
+        self.seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        self.samples = (sampling.temperature or 0) > COLDEST and sampling.top_k != 1
+        self.penalty = sampling.repetition_penalty or 1.0
+        self.grammar = prompt.grammar and prompt.grammar.fresh()
+        self._detokenizer = Detokenizer(model.text_of)
+        # A token holds at least one byte, so a stop string ends within this many.
+        self._stop_reach = max((len(stop.encode()) for stop in sampling.stop), default=0) + 1
+
+    @property
+    def penalised_tokens(self) -> list[int]:
+        return self.model.penalised_prompt_tokens(self.prompt) + self.tokens
+
+    @classmethod
+    def read_out(cls, runner: "ModelRunner", answers: list[Self], hidden: torch.Tensor) -> torch.Tensor:
+        return runner.sampler.sample(answers, runner.decoder.logits(hidden))
+
+    def accept(self, value: int) -> bool:
+        if value == NOT_FINITE:
+            return self.fail_as_not_finite()
+        self.accept_token(int(value))
+        return True
+
+    def accept_token(self, token: int) -> None:
+        self.tokens.append(token)
+        self.keys.append(token)
+        if self.grammar:
+            self.grammar.accept(token)
+        if token in self.model.stop_ids:
+            self._finish(self.tokens[:-1], "stop")
+        elif (self.sampling.stop and self._wrote_a_stop()) or (self.grammar and self.grammar.is_complete):
+            self._finish(self.tokens, "stop")
+        elif self.sampling.stop_loops and is_looping(self.tokens, self.model):
+            self._finish(self.tokens, "repetition")
+        elif len(self.tokens) >= self.sampling.max_new_tokens:
+            self._finish(self.tokens, "length")
+        elif self.prompt.on_text:
+            self.prompt.on_text(settled_part(self._detokenizer.text(self.tokens), self.sampling.stop))
+
+    def _wrote_a_stop(self) -> bool:
+        tail = self.model.text_of(self.tokens[-self._stop_reach :])
+        return any(
+            stop in tail and stop in self._detokenizer.text(self.tokens) for stop in self.sampling.stop
+        )
+
+    def _finish(self, tokens: list[int], reason: FinishReason) -> None:
+        text = before_stop(self.model.text_of(tokens), self.sampling.stop)
+        written, common = len(self.tokens), self._common()
+        common["warnings"] += ending_warnings(
+            reason, written, self.prompt.length + written >= self.model.context
+        )
+        self.future.set_result(
+            Generation(text=text, finish_reason=reason, completion_tokens=written, **common)
+        )
+
+
+def answer_for(model: Model, prompt: Prompt, check_wanted: CheckWanted) -> Answer:
+    return (TextAnswer if prompt.sampling else VectorAnswer)(model, prompt, check_wanted)

@@ -1,0 +1,143 @@
+"""The fast path's loop: schedule, run, sample, collect. Sequences join and leave between steps."""
+
+import logging
+import time
+from collections import deque
+from typing import Any, cast
+
+from mmhandlers.engine.answers import Answer
+from mmhandlers.engine.faults import diagnose
+from mmhandlers.engine.generate import PaddedBatching
+from mmhandlers.engine.model_runner import ModelRunner, Readout
+from mmhandlers.engine.pauses import Abandoned, pausing
+from mmhandlers.engine.scheduler import Scheduler
+from mmhandlers.engine.sequence import Chunk
+from mmhandlers.engine.steps import Budgets, Encode, Forward, Step
+from mmhandlers.errors import MMHandlersError
+from mmhandlers.failures import OutOfMemory, settled
+
+logger = logging.getLogger(__name__)
+
+PAUSE_SECONDS = 0.2  # of a tower call, after which other requests get a step
+TOWER_SHARE = 4  # times as long as that step took, which the tower then has to itself
+
+
+class ContinuousBatching:
+    def __init__(self, runner: ModelRunner, budgets: Budgets, overflow: PaddedBatching) -> None:
+        """`overflow` takes the sequences that are too long for the runner's cache."""
+        self.runner = runner
+        self.scheduler = Scheduler(runner.cache, budgets)
+        self.overflow = overflow
+        self.arrivals: deque[list[Answer]] = deque()  # any thread may append
+        self._in_flight: Readout | None = None
+        self._next_pause = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.arrivals or self._in_flight) or self.scheduler.is_busy or self.overflow.is_busy
+
+    def step(self) -> None:
+        if self.overflow.is_busy:
+            self.overflow.step(between_tokens=self._step)
+        self._step()
+
+    def _step(self, paused: Encode | None = None) -> Step | None:
+        self._take_arrivals()
+        step = self.scheduler.schedule(self._in_flight is not None, paused)
+        if too_long := self.scheduler.admission.too_long:
+            self.overflow.arrivals.append(cast(list[Answer], too_long.copy()))
+            too_long.clear()
+        if step is None:
+            self._collect()
+        elif error := self._attempt(step, paused):
+            self._recover(step, error)
+        elif paused or not self.runner.overlaps:
+            self._collect()
+        return step
+
+    def _take_arrivals(self) -> None:
+        while self.arrivals:
+            for answer in self.arrivals.popleft():
+                self.scheduler.add(answer)
+
+    def _attempt(self, step: Step, paused: Encode | None) -> MMHandlersError | None:
+        """A step that fails has changed nothing but memory that will be written again."""
+        began = time.monotonic()
+        try:
+            if isinstance(step, Encode):
+                self._encode(step, gives_way=paused is None)
+            else:
+                self._forward(step)
+        except Abandoned:
+            return None
+        except Exception as failure:
+            return diagnose(failure, self.runner.model.network)
+        self.scheduler.launched(step, time.monotonic() - began)
+        return None
+
+    def _forward(self, step: Forward) -> None:
+        hidden = self.runner.forward(step)
+        # The GPU is busy meanwhile, and sampling then knows every earlier token: a schema needs that.
+        self._collect()
+        self._in_flight = self.runner.read_out(step.chunks, hidden)
+
+    def _encode(self, step: Encode, gives_way: bool) -> None:
+        spans = [span for _, span in step.media]
+        if self.runner.encoder_cache.recall(spans):
+            return
+        self._collect()
+        self._next_pause = time.monotonic() + PAUSE_SECONDS
+        with pausing(lambda: self._pause(step, gives_way)):
+            self.runner.encoder_cache.encode(spans, self.runner.tower)
+
+    def _pause(self, step: Encode, gives_way: bool) -> None:
+        if not any(sequence.still_wanted() for sequence in step.sequences):
+            raise Abandoned
+        self._take_arrivals()
+        if not gives_way or not self.scheduler.has_others_than(step):
+            return
+        if step.size > self.scheduler.budgets.shared_prefill_tokens:
+            self.runner.catch_up()  # or the whole call would be queued ahead of the others
+        if (began := time.monotonic()) < self._next_pause:
+            return
+        if isinstance(self._step(paused=step), Encode):
+            self._step(paused=step)
+        self._next_pause = time.monotonic() + max(PAUSE_SECONDS, TOWER_SHARE * (time.monotonic() - began))
+
+    def _collect(self) -> None:
+        readout, self._in_flight = self._in_flight, None
+        if readout is None:
+            return
+        try:
+            values = readout.wait()
+        except Exception as failure:
+            error = diagnose(failure, self.runner.model.network)
+            for chunk in (chunk for group in readout.groups for chunk in group):
+                chunk.sequence.fail(error)
+            return
+        for chunk, value in values:
+            chunk.sequence.unread -= chunk.is_last
+            try:
+                if not chunk.sequence.done and _accept(chunk, value):
+                    self.scheduler.verified(chunk)
+            except Exception as failure:
+                chunk.sequence.fail(settled(failure))
+
+    def _recover(self, step: Step, error: MMHandlersError) -> None:
+        """Try again in smaller steps, until the sequence that fails is alone."""
+        self._collect()
+        lacks_memory = isinstance(error, OutOfMemory)
+        if self.scheduler.back_off(step, lacks_memory):
+            logger.warning("A step of %d tokens failed; trying again in halves.", step.size)
+            return
+        (sequence,) = step.sequences
+        if lacks_memory and not sequence.has_failed_alone:  # what the caches hold may be all that it lacks
+            sequence.has_failed_alone = True
+            self.runner.free_memory()
+        else:
+            sequence.fail(error)
+
+
+def _accept(chunk: Chunk, value: Any) -> bool:
+    answer = cast(Answer, chunk.sequence)
+    return answer.accept(value) if chunk.is_last else bool(value) or answer.fail_as_not_finite()

@@ -1,0 +1,127 @@
+"""What the scheduler asks of a KV cache, and the bookkeeping of the paged one that a GPU uses."""
+
+from array import array
+from dataclasses import dataclass
+from typing import Protocol
+
+from mmhandlers.engine.prefix_cache import PAGE, ROOT, PrefixCache
+from mmhandlers.engine.sequence import Sequence
+
+PADDING_PAGE = 0  # the rows that fill up a CUDA graph write here
+HEADROOM = 64  # tokens that each running sequence can still write when another is admitted
+
+
+class KVCache(Protocol):
+    """Owns the memory of running sequences.
+
+    The scheduler knows nothing of what a token's state is. A cache for sliding windows may free pages in
+    `extend`; one for recurrent state or cross-attention claims it in `admit`, by the sequence's seat.
+    """
+
+    keeps_prefixes: bool
+
+    def can_hold(self, tokens: int) -> bool:
+        """Whether a sequence of this length could run if it were alone."""
+
+    def cached(self, sequence: Sequence) -> int:
+        """How many of its opening tokens need not be computed."""
+
+    def admit(self, sequence: Sequence) -> int | None:
+        """Claim memory for all its tokens so far. Returns how many are cached, or None for lack of room."""
+
+    def extend(self, sequences: list[Sequence]) -> bool:
+        """Make room for each to reach its `length`, or for none of them."""
+
+    def publish(self, sequence: Sequence) -> None:
+        """Offer its verified tokens to later prompts."""
+
+    def release(self, sequence: Sequence) -> None: ...
+
+    def trim(self) -> None:
+        """Give back to the device whatever no running sequence needs."""
+
+
+def pages_for(tokens: int) -> int:
+    return -(-tokens // PAGE)
+
+
+@dataclass
+class PageTable:
+    pages: "array[int]"
+    published: int  # pages
+    serial: int  # of the last of those
+
+    def slot(self, place: int) -> int:
+        return self.pages[place // PAGE] * PAGE + place % PAGE
+
+
+class PagedKVCache:
+    """Hands out the pages of a pool that is allocated once."""
+
+    def __init__(self, pages: int, keeps_prefixes: bool) -> None:
+        self.capacity = pages - 1
+        self.keeps_prefixes = keeps_prefixes
+        self.tables: dict[Sequence, PageTable] = {}
+        self.prefixes = PrefixCache()
+        self.users = [0] * pages
+        self.free = list(range(pages - 1, PADDING_PAGE, -1))
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self.prefixes.idle)
+
+    def can_hold(self, tokens: int) -> bool:
+        return pages_for(tokens) <= self.capacity
+
+    def cached(self, sequence: Sequence) -> int:
+        return len(self.prefixes.match(sequence.keys)) * PAGE
+
+    def admit(self, sequence: Sequence) -> int | None:
+        shared = self.prefixes.match(sequence.keys)
+        taken = sum(self.users[entry.page] > 0 for entry in shared)
+        # Without headroom, a full pool would put back each sequence just after its prefill.
+        wanted = _pages_soon(sequence) if self.tables else pages_for(sequence.length)
+        promised = sum(_pages_soon(each) - len(table.pages) for each, table in self.tables.items())
+        if wanted - taken + promised > self.available:
+            return None
+        for entry in shared:
+            self.users[entry.page] += 1
+            self.prefixes.idle.pop(entry.page, None)
+        pages = array("q", (entry.page for entry in shared))
+        self.tables[sequence] = PageTable(pages, len(shared), shared[-1].serial if shared else ROOT)
+        self.extend([sequence])
+        return len(shared) * PAGE
+
+    def extend(self, sequences: list[Sequence]) -> bool:
+        lacking = [pages_for(each.length) - len(self.tables[each].pages) for each in sequences]
+        if sum(lacking) > self.available:
+            return False
+        for sequence, count in zip(sequences, lacking, strict=True):
+            for _ in range(count):
+                page = self.free.pop() if self.free else self.prefixes.evict()
+                self.users[page] = 1
+                self.tables[sequence].pages.append(page)
+        return True
+
+    def publish(self, sequence: Sequence) -> None:
+        table = self.tables[sequence]
+        while self.keeps_prefixes and table.published < sequence.verified // PAGE:
+            keys = sequence.keys[table.published * PAGE : (table.published + 1) * PAGE]
+            table.serial = self.prefixes.add(table.serial, keys, table.pages[table.published])
+            table.published += 1
+
+    def release(self, sequence: Sequence) -> None:
+        # From the end, so that no page is evicted before those that follow it.
+        for page in reversed(self.tables.pop(sequence).pages):
+            self.users[page] -= 1
+            if not self.users[page] and page in self.prefixes:
+                self.prefixes.idle[page] = None
+            elif not self.users[page]:
+                self.free.append(page)
+
+    def trim(self) -> None:
+        """Nothing: the graphs point into the pool, and its idle pages are in nobody's way."""
+
+
+def _pages_soon(sequence: Sequence) -> int:
+    return pages_for(max(sequence.length, min(sequence.length + HEADROOM, sequence.max_length)))

@@ -1,0 +1,109 @@
+"""The model runner of a GPU: one pool of pages, and whichever levers passed their check."""
+
+from array import array
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from mmhandlers.engine.attention.paged import PagedDecode, PagedPrefill
+from mmhandlers.engine.batched_sampler import BatchedSampler
+from mmhandlers.engine.cuda_graph import DecodeGraphs, Shape
+from mmhandlers.engine.kernels.table import Kernels
+from mmhandlers.engine.kv_cache import PADDING_PAGE, PagedKVCache
+from mmhandlers.engine.model_runner import ModelRunner
+from mmhandlers.engine.packed_tower import packed_features
+from mmhandlers.engine.prefix_cache import PAGE
+from mmhandlers.engine.sequence import Chunk
+from mmhandlers.models.base import Model
+from mmhandlers.models.layout import Medium
+
+ON_DEVICE = -1  # in place of a token that the host has not read yet
+FIELDS = 6  # of a row: its token, seat, position, slot, length, and where its pages begin
+PADDING_ROW = (0, 0, 0, PADDING_PAGE * PAGE, 1, 0)
+
+
+class PagedRunner(ModelRunner):
+    cache: PagedKVCache
+
+    def __init__(self, model: Model, encoder_bytes: int, keeps_prefixes: bool) -> None:
+        super().__init__(model, encoder_bytes)
+        self.keeps_prefixes = keeps_prefixes
+        self.kernels = Kernels()
+        self.run_layers: Any = self.decoder.run
+        self.packs_tower = False
+        self.graphs: DecodeGraphs | None = None
+        self.allocate(0)
+
+    @property
+    def token_bytes(self) -> int:
+        return self.pool[:, :, 0].nbytes
+
+    def allocate(self, pages: int) -> None:
+        """Replace the pool with an empty one. Graphs point into it, so they are recorded after this."""
+        layers, heads, size = self.decoder.state_shape
+        self.pool = self.decoder.embed.weight.new_empty(layers, 2, (pages + 1) * PAGE, heads, size)
+        self.forget()
+
+    def forget(self) -> None:
+        """Empty the caches. No sequence may be running."""
+        self.cache = PagedKVCache(self.pool.shape[2] // PAGE, self.keeps_prefixes)
+        self.encoder_cache.clear()
+
+    def tower(self, media: list[Medium]) -> Sequence[torch.Tensor]:
+        if self.packs_tower:
+            return packed_features(self.decoder, media, self.kernels.varlen_attention, self.transfers)
+        return super().tower(media)
+
+    def prefill(self, chunks: list[Chunk], inputs: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
+        tables = [self.cache.tables[chunk.sequence] for chunk in chunks]
+        plan = PagedPrefill(self.pool, chunks, tables, self.kernels, self.transfers.upload)
+        return self.run_layers(inputs, positions, plan)
+
+    def decode(self, chunks: list[Chunk]) -> torch.Tensor:
+        width = max(chunk.stop for chunk in chunks)
+        if self.graphs and (shape := self.graphs.shape_for(len(chunks), width)):
+            return self.replay(chunks, shape)
+        return self.decode_step(
+            self.transfers.upload(self._decode_inputs(chunks, len(chunks))), len(chunks), width
+        )
+
+    def replay(self, chunks: list[Chunk], shape: Shape) -> torch.Tensor:
+        assert self.graphs
+        self.transfers.upload_into(self.graphs.inputs, self._decode_inputs(chunks, shape.rows))
+        return self.graphs.replay(shape)[: len(chunks)]
+
+    def decode_step(self, inputs: torch.Tensor, rows: int, width: int) -> torch.Tensor:
+        """What a graph records. All that changes from step to step is in `inputs`."""
+        tokens, seats, positions, slots, lengths, offsets = inputs[: FIELDS * rows].view(FIELDS, rows)
+        if isinstance(self.sampler, BatchedSampler):
+            tokens = torch.where(tokens == ON_DEVICE, self.sampler.last_tokens[seats], tokens)
+        plan = PagedDecode(self.pool, slots, (inputs[FIELDS * rows :], offsets, lengths), width, self.kernels)
+        positions = positions.expand(3, 1, -1) if self.decoder.has_3d_positions else positions[None]
+        return self.run_layers(self.decoder.embed(tokens)[None, None], positions, plan)[0]
+
+    def catch_up(self) -> None:
+        torch.cuda.current_stream().synchronize()
+
+    def free_memory(self) -> None:
+        super().free_memory()
+        torch.cuda.empty_cache()
+
+    def _decode_inputs(self, chunks: list[Chunk], count: int) -> np.ndarray:
+        rows: list[tuple[int, ...]] = []
+        pages = array("q", [PADDING_PAGE])
+        for chunk in chunks:
+            answer: Any = chunk.sequence
+            table = self.cache.tables[answer]
+            token = ON_DEVICE if answer.unread else answer.keys[-1]
+            position = chunk.start + answer.position_shift
+            rows.append((token, answer.seat, position, table.slot(chunk.start), chunk.stop, len(pages)))
+            pages += table.pages
+        return decode_inputs(rows, pages, count)
+
+
+def decode_inputs(rows: list[tuple[int, ...]], pages: Sequence[int], count: int) -> np.ndarray:
+    """One array, so one upload: each field of `count` rows, then the pages of all rows end to end."""
+    fields = np.array(rows + [PADDING_ROW] * (count - len(rows)), np.int64).T
+    return np.concatenate([fields.ravel(), np.asarray(pages, np.int64)])

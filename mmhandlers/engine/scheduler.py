@@ -1,0 +1,167 @@
+"""Choose the next pass, fairly between requests. Plain Python over sequences and their lengths."""
+
+from collections.abc import Iterator
+
+from mmhandlers.engine.admission import Admission, Request
+from mmhandlers.engine.kv_cache import KVCache
+from mmhandlers.engine.sequence import Chunk, MediumSpan, Sequence
+from mmhandlers.engine.steps import SMALLEST_CHUNK, Backoff, Budgets, Decode, Encode, Forward, Prefill, Step
+
+INTERRUPTING_SHARE = 1 / 4  # the size of a tower call that may interrupt another, beside that one's
+
+
+class Scheduler:
+    """A step goes `schedule`, `launched`, then `verified` for each chunk; or `schedule`, `back_off`.
+
+    The next step may be scheduled before the last is verified.
+    """
+
+    def __init__(self, cache: KVCache, budgets: Budgets) -> None:
+        self.cache = cache
+        self.budgets = budgets
+        self.admission = Admission(cache, budgets)
+        self.most_prompts = Backoff(budgets.sequences)  # in one pass
+        self.most_tokens = Backoff(budgets.prefill_tokens)
+        self._prefills = 0
+        self._is_decode_due = False
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self.admission.requests)
+
+    def has_others_than(self, step: Step) -> bool:
+        return bool(self.admission.requests.keys() - {sequence.check_wanted for sequence in step.sequences})
+
+    def add(self, sequence: Sequence) -> None:
+        if not self.cache.can_hold(sequence.length):
+            return self.admission.too_long.append(sequence)
+        if not self.is_busy:
+            for limit in (self.most_prompts, self.most_tokens, self.admission.most_running):
+                limit.reset()
+        # A newcomer goes before the request that was just served, and after those that have waited.
+        request = self.admission.requests.setdefault(sequence.check_wanted, Request(self._prefills - 0.5))
+        request.waiting.append(sequence)
+
+    def schedule(self, in_flight: bool = False, paused: Encode | None = None) -> Step | None:
+        """The next pass, or None if nothing can run until the step in flight is read.
+
+        While a tower call is `paused`, only passes that serve other requests are chosen.
+        """
+        self.admission.drop_ended()
+        excluded = {sequence.check_wanted for sequence in paused.sequences} if paused else set()
+        requests = [request for key, request in self.admission.requests.items() if key not in excluded]
+        is_decoding = any(_wants_token(each) for request in requests for each in request.running)
+        if not (is_decoding and self._is_decode_due):
+            is_shared = is_decoding or len(self.admission.requests) > 1
+            tokens = self.budgets.shared_prefill_tokens if is_shared else self.budgets.prefill_tokens
+            tokens = min(tokens, self.most_tokens.value)
+            lookahead = int(tokens * max(1, self.budgets.encoder_share))
+            if not self.admission.admit(requests, lookahead, not in_flight) and in_flight:
+                return None
+            requests.sort(key=lambda request: request.last_served)
+            if step := self._prompt_pass(requests, tokens, lookahead, paused):
+                self._is_decode_due = any(map(_wants_token, self.admission.running))
+                return step
+        return self._decode(in_flight) if is_decoding else None
+
+    def launched(self, step: Step, seconds: float) -> None:
+        if isinstance(step, Decode):
+            self.admission.most_running.succeed()
+        else:
+            self.admission.prompt_seconds += seconds
+            self.most_prompts.succeed()
+            self.most_tokens.succeed()
+        self._prefills += isinstance(step, Prefill)
+        for chunk in step.chunks if isinstance(step, Forward) else ():
+            chunk.sequence.computed = chunk.stop
+            chunk.sequence.unread += chunk.is_last
+            if isinstance(step, Prefill):
+                self.admission.running[chunk.sequence].last_served = self._prefills
+                for span in chunk.media:
+                    span.features = span.features if chunk.stop < span.stop else None
+
+    def verified(self, chunk: Chunk) -> None:
+        """Its output was finite, so its states are fit to be shared."""
+        sequence = chunk.sequence
+        if sequence in self.admission.running:
+            sequence.verified = chunk.stop
+            if chunk.start < sequence.prompt_length:
+                self.cache.publish(sequence)
+
+    def back_off(self, step: Step, lacks_memory: bool) -> bool:
+        """Make the next try at a failed step smaller. False if it cannot be: one sequence is at fault."""
+        count = len(step.sequences)
+        if isinstance(step, Decode):
+            if count > 1:
+                self.admission.most_running.halve(count)
+                for _ in range(count - self.admission.most_running.value):
+                    self.admission.preempt(self._decoding_victim())
+            return count > 1
+        can_shrink = step.size > SMALLEST_CHUNK if isinstance(step, Prefill) else len(step.media) > 1
+        if lacks_memory and can_shrink:
+            self.most_tokens.halve(min(step.size, self.most_tokens.value))
+        if count > 1:
+            self.most_prompts.halve(count)
+        return count > 1 or (lacks_memory and can_shrink)
+
+    def _decoding_victim(self) -> Sequence:
+        running = self.admission.running
+        return max(filter(_wants_token, reversed(running)), key=lambda each: len(running[each].running))
+
+    def _decode(self, in_flight: bool) -> Decode | None:
+        while not self.cache.extend(sequences := list(filter(_wants_token, self.admission.running))):
+            if in_flight:
+                return None
+            self.admission.preempt(self.admission.victim())
+        self._is_decode_due = False
+        chunks = [Chunk(each, each.computed, each.length, True) for each in sequences]
+        return Decode(chunks) if chunks else None
+
+    def _prompt_pass(
+        self, requests: list[Request], tokens: int, lookahead: int, paused: Encode | None
+    ) -> Prefill | Encode | None:
+        """A prefill if the request whose turn it is has its features; else the tower call that it needs."""
+        sequences = [each for request in requests for each in request.running if each.is_prefilling]
+        largest = paused.size * INTERRUPTING_SHARE if paused else float("inf")
+        sequences = [
+            each
+            for each in sequences
+            if all(span.stop - span.start <= largest for span in _unencoded(_chunk(each, tokens)))
+        ]
+        if not sequences:
+            return None
+        if not _unencoded(_chunk(sequences[0], tokens)):
+            return Prefill(list(self._chunks(sequences, tokens, only_ready=True)))
+        media: list[tuple[Sequence, MediumSpan]] = []
+        room = min(tokens * self.budgets.encoder_share, largest)
+        for chunk in self._chunks(sequences, lookahead, only_ready=False):
+            for span in _unencoded(chunk):
+                room -= span.stop - span.start
+                if media and room < 0:
+                    return Encode(media)
+                media.append((chunk.sequence, span))
+        return Encode(media)
+
+    def _chunks(self, sequences: list[Sequence], tokens: int, only_ready: bool) -> Iterator[Chunk]:
+        count = 0
+        for sequence in sequences:
+            chunk = _chunk(sequence, tokens)
+            if only_ready and _unencoded(chunk):
+                continue
+            yield chunk
+            tokens, count = tokens - chunk.size, count + 1
+            if not tokens or count == self.most_prompts.value:
+                return
+
+
+def _wants_token(sequence: Sequence) -> bool:
+    return sequence.is_decoding and sequence.length < sequence.max_length
+
+
+def _chunk(sequence: Sequence, tokens: int) -> Chunk:
+    stop = min(sequence.length, sequence.computed + tokens)
+    return Chunk(sequence, sequence.computed, stop, stop == sequence.length)
+
+
+def _unencoded(chunk: Chunk) -> list[MediumSpan]:
+    return [span for span in chunk.media if span.features is None]

@@ -1,0 +1,1 @@
+"""Build the fastest loop that proves itself on this model and this machine."""

@@ -1,0 +1,136 @@
+"""Choose the loop for a model and its device."""
+
+import logging
+import threading
+from collections.abc import Callable
+from functools import cache
+
+import torch
+
+from mmhandlers.cache import cache_bytes
+from mmhandlers.engine.attention.sdpa import PAUSING, REPEATING, replace_sdpa
+from mmhandlers.engine.batched_sampler import BatchedSampler
+from mmhandlers.engine.continuous import ContinuousBatching
+from mmhandlers.engine.cpu.fp16_linear import is_float32_on_cpu
+from mmhandlers.engine.cpu.fused_layer import FusedLayer
+from mmhandlers.engine.cpu.runner import ContiguousRunner
+from mmhandlers.engine.generate import PaddedBatching
+from mmhandlers.engine.layer_parts import can_fuse
+from mmhandlers.engine.model_runner import ModelRunner
+from mmhandlers.engine.pauses import pause_before_blocks
+from mmhandlers.engine.startup.levers import Levers
+from mmhandlers.engine.startup.probes import Batching, Probes, compare, replaced, run
+from mmhandlers.engine.startup.shadows import check_sampler
+from mmhandlers.engine.startup.trial import passes
+from mmhandlers.engine.steps import Budgets
+from mmhandlers.engine.transfers import Transfers
+from mmhandlers.models.base import Model
+from mmhandlers.models.decoder import fits
+from mmhandlers.models.jobs import Generate
+from mmhandlers.models.placement import has_flash_attention
+from mmhandlers.settings import MB, Settings
+
+logger = logging.getLogger(__name__)
+
+CPU_BATCH_BYTES = 2_000 * MB
+CPU_PREFILL_TOKENS = 1_024  # a CPU gains nothing from more, and nobody else runs meanwhile
+GPU_BATCH_SIZE = 128
+GPU_ENCODER_SHARE = 1.25  # so that two A4 pages share a call
+SHARED_PREFILL = 4  # times smaller while others wait
+PATIENCE = 1 / 4  # of a request's time that a sequence may spend standing by for the prompts of others
+NO_FAST_PATH = "MMHANDLERS_FAST_PATH=false"
+
+# Each sizes its pool by what is free, and torch records only one graph at a time.
+_one_at_a_time = threading.Lock()
+
+
+def start_batching(model: Model, settings: Settings) -> tuple[Batching, int]:
+    """The fastest loop that agrees with the plain one, and how many sequences it runs at once."""
+    network = model.network
+    plain = PaddedBatching(model, settings.batch_size, settings.batch_tokens)
+    if network.device.type == "cuda":
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it builds a plan for each new shape: 0.4 s a length
+        if not has_flash_attention(network.device, network.dtype):
+            replace_sdpa(network.config.get_text_config(), REPEATING)
+    elif network.device.type == "cpu":
+        replace_sdpa(getattr(network.config, "vision_config", None), PAUSING)
+    fast = None
+    if not fits(network):
+        logger.info("The fast path does not fit this model; it runs in plain batches.")
+    elif settings.fast_path:
+        model.decoder = model.make_decoder()
+        with _one_at_a_time:
+            fast = (_on_a_gpu if network.device.type == "cuda" else _on_a_cpu)(model, settings, plain)
+    model.decoder = model.decoder if fast else None
+    if network.device.type == "cuda":
+        _sample_in_batches(plain, settings, fast)
+    pause_before_blocks(network, without=model.decoder.text if model.decoder else None)
+    return (fast, fast.scheduler.budgets.sequences) if fast else (plain, settings.batch_size)
+
+
+def _on_a_gpu(model: Model, settings: Settings, plain: PaddedBatching) -> ContinuousBatching | None:
+    sequences = settings.batch_size if "batch_size" in settings.model_fields_set else GPU_BATCH_SIZE
+    loop = _loop(settings, plain, sequences, settings.batch_tokens, GPU_ENCODER_SHARE)
+    levers = Levers(model, settings, sequences, loop)
+    if not passes("The fast path", lambda: levers.check_without(plain), model.network, NO_FAST_PATH):
+        return None
+    levers.turn_on()
+    return loop(levers.runner)
+
+
+@torch.inference_mode()
+def _sample_in_batches(plain: PaddedBatching, settings: Settings, fast: ContinuousBatching | None) -> None:
+    """The one lever that the plain loop has too. It is not tried again where it has failed."""
+    model, job = plain.model, plain.model.warm_up_jobs()[0]
+    is_off = not isinstance(fast.runner.sampler, BatchedSampler) if fast else False
+    if is_off or "batched_sampler" in settings.disabled_levers or not isinstance(job, Generate):
+        return
+
+    def check() -> None:
+        vocabulary = model.network.get_output_embeddings().out_features
+        sampler = BatchedSampler(Transfers(model.network.device), settings.batch_size, vocabulary)
+        if not fast:
+            prompt = model.encode(job)
+            check_sampler(sampler, model, prompt)
+            with replaced(plain, sampler=sampler):
+                run(plain, model, [prompt])
+        plain.sampler = sampler
+
+    passes("The lever batched_sampler", check, model.network, "MMHANDLERS_DISABLED_LEVERS=batched_sampler")
+
+
+def _on_a_cpu(model: Model, settings: Settings, plain: PaddedBatching) -> ContinuousBatching | None:
+    assert model.decoder
+    text, layers = model.decoder.text, model.decoder.text.layers
+    loop = _loop(settings, plain, settings.batch_size, min(settings.batch_tokens, CPU_PREFILL_TOKENS), 0)
+    batch_bytes = settings.batch_mb * MB if settings.batch_mb else CPU_BATCH_BYTES
+    probes = cache(lambda: Probes(model))
+    expected = cache(lambda: probes().outputs(plain))
+
+    def fresh() -> ContinuousBatching:
+        features, prefixes = cache_bytes(settings, "features"), cache_bytes(settings, "prefixes")
+        return loop(ContiguousRunner(model, features, batch_bytes, prefixes))
+
+    def check() -> None:
+        with torch.inference_mode():
+            compare(probes().outputs(fresh()), expected(), probes().loose, "its output")
+
+    def check_fused() -> None:
+        with torch.inference_mode():
+            expected()
+        text.layers = torch.nn.ModuleList(map(FusedLayer, layers))
+        check()
+
+    is_fusable = is_float32_on_cpu(model.network) and all(map(can_fuse, layers))
+    if is_fusable and passes("The path of fused layers", check_fused, model.network, NO_FAST_PATH):
+        return fresh()
+    text.layers = layers
+    return fresh() if passes("The fast path", check, model.network, NO_FAST_PATH) else None
+
+
+def _loop(
+    settings: Settings, overflow: PaddedBatching, sequences: int, tokens: int, encoder_share: float
+) -> Callable[[ModelRunner], ContinuousBatching]:
+    patience = settings.request_timeout * PATIENCE
+    budgets = Budgets(sequences, tokens, max(1, tokens // SHARED_PREFILL), encoder_share, patience)
+    return lambda runner: ContinuousBatching(runner, budgets, overflow)
