@@ -1,0 +1,1 @@
+"""The parts of `tests/simulated_gpu.py`."""
