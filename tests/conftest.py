@@ -2,6 +2,7 @@ import functools
 import json
 import os
 import shutil
+from contextlib import ExitStack, nullcontext
 from pathlib import Path
 
 import pytest
@@ -17,12 +18,30 @@ def pytest_configure():
     os.environ["MMHANDLERS_DEVICE"] = "cpu"  # results are compared in float32; tests marked cuda override it
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
+@pytest.fixture(autouse=True)
+def gpu(request):
+    """For a test marked cuda: None on a real GPU, else a simulated one. A parameter may name its card."""
+    if not request.node.get_closest_marker("cuda"):
+        yield None
+        return
+    import torch
 
-        if not torch.cuda.is_available():
-            pytest.skip("no GPU")
+    from tests.simulated_gpu import CARDS, SimulatedGpu
+
+    card = CARDS[getattr(request, "param", "L4")]
+    with nullcontext() if torch.cuda.is_available() else SimulatedGpu(card) as simulated:
+        yield simulated
+
+
+@pytest.fixture
+def on_gpu(tiny, gpu, caplog):
+    """on_gpu("qwen2_vl") is a new handler on the GPU, closed after the test. It has few graphs to record."""
+    from mmhandlers import EndpointHandler
+
+    caplog.set_level("INFO", "mmhandlers")
+    usual = {"device": "cuda", "dtype": "float32", "batch_size": 6, "max_context": 4096}
+    with ExitStack() as handlers:
+        yield lambda name, **settings: handlers.enter_context(EndpointHandler(tiny(name), **usual | settings))
 
 
 def outside_folder(name):

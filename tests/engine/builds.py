@@ -15,3 +15,7 @@ PLAIN = {"fast_path": False, "narrow_weights": False, "cache_mb": 0, "batch_size
 
 def layers_of(handler, kind):
     return [layer for layer in handler._service.engine.model.network.modules() if type(layer) is kind]
+
+
+def is_fast(handler):
+    return handler._service.engine.model.decoder is not None

@@ -21,9 +21,8 @@ def test_the_prefix_tree_returns_what_was_stored_within_its_budget(seed, capacit
         keys = [rng.choice([1, 1, 2, 3]) for _ in range(rng.randint(1, 12))]
         known, longest = cache.known(keys), sum(tuple(keys[: end + 1]) in stored for end in range(len(keys)))
         assert known == longest if capacity == 10**8 else known <= longest
-        found = torch.zeros_like(state_of(keys))
-        cache.copy_into(found, keys[:known])
-        assert torch.equal(found[..., :known, :], state_of(keys)[..., :known, :])
+        found = torch.cat([state_of(keys)[..., :0, :], *cache.states(keys)], dim=3)
+        assert torch.equal(found, state_of(keys)[..., :known, :])
         cache.add(keys, state_of(keys))
         stored |= {tuple(keys[: end + 1]) for end in range(len(keys))}
         assert (

@@ -1,31 +1,23 @@
 """Every lever gives the plain path's output, whatever came before and whatever shares the batch."""
 
-import random
 from unittest import mock
 
 import pytest
 import torch
-from mmhandlers.engine.packed import PackedRunner
 
 from mmhandlers import EndpointHandler
+from mmhandlers.engine import layer_parts
 from mmhandlers.engine.cpu import attention, fused_layer
-from mmhandlers.engine.cpu.kv_cache import Slots
-from mmhandlers.engine.cuda_graph import StaticSlots
-from mmhandlers.engine.generate import PlainRunner
+from mmhandlers.engine.cpu.kv_cache import ContiguousKVCache
 from mmhandlers.models.decoder import Decoder
-from tests.engine.builds import BUILDS, PLAIN, layers_of
+from tests.engine.builds import BUILDS, PLAIN, is_fast, layers_of
+from tests.engine.traffic import assert_same_results, traffic
 from tests.inputs import (
     b64,
-    content_of,
     edit_json,
-    image_part,
     one_request,
     picture,
     saved,
-    sound,
-    uri,
-    user,
-    wav,
 )
 
 LEVERS = {
@@ -36,50 +28,7 @@ LEVERS = {
     "rows take turns": {"batch_size": 2, "batch_tokens": 200},
     "little memory": {"batch_mb": 1},
     "transformers' layers": {},
-    "static shapes": {"batch_size": 5},
 }
-
-
-def medium(build, rng):
-    seed = rng.randrange(3)
-    if build == "qwen2_audio":
-        return {"type": "audio", "audio": b64(wav(sound(seed, 0.5 + seed)))}
-    if build.startswith("qwen") and rng.random() < 0.25:  # more steps in time than in height or width
-        return {
-            "type": "video",
-            "video": [uri(picture(seed))] * 24,
-            "max_pixels": 4096,
-            "fps": rng.choice([1, 4]),
-        }
-    return image_part(picture(seed, (100 + 60 * seed, 120)), max_pixels=rng.choice([None, 9000]))
-
-
-def traffic(build, plain):
-    """Batches of new and continued conversations over a few media, each with the plain path's results."""
-    rng, conversations = random.Random(build), [[]]
-    for _ in range(6):
-        items = []
-        for _ in range(rng.choice([1, 2, 6])):
-            earlier = rng.choice([[], rng.choice(conversations)])
-            media = [
-                medium(build, rng)
-                for _ in range(rng.choice([1, 1, 2] if build == "projector" else [0, 1, 2]))
-            ]
-            turn = user(*media, rng.choice(["What is it?", "What is there?", "Why? " * 12]))
-            sampling = rng.choice(
-                [
-                    {"temperature": 0},
-                    {"temperature": 1, "seed": 7},
-                    {"temperature": 0, "repetition_penalty": 2},
-                ]
-            )
-            items.append({"messages": [*earlier, turn], "max_new_tokens": rng.choice([1, 5, 20]), **sampling})
-        results = [content_of(reply) for reply in plain({"inputs": items})]
-        answered = [(item, text) for item, text in zip(items, results, strict=True) if isinstance(text, str)]
-        conversations += [
-            [*item["messages"], {"role": "assistant", "content": text}] for item, text in answered
-        ]
-        yield items, results
 
 
 @pytest.fixture(scope="module", params=BUILDS)
@@ -92,18 +41,13 @@ def recorded(request, tiny):
 @pytest.mark.parametrize("lever", LEVERS)
 def test_a_lever_changes_no_output(recorded, lever, monkeypatch):
     folder, settings, batches = recorded
-    as_on_a_gpu = lever in ("transformers' layers", "static shapes")
-    if as_on_a_gpu:
-        monkeypatch.setattr(fused_layer, "FITTING_LAYERS", ())
+    if lever == "transformers' layers":
+        monkeypatch.setattr(layer_parts, "FUSABLE_LAYERS", ())
     handler = EndpointHandler(folder, **settings, **LEVERS[lever])
-    runner = handler._service.engine.runner
-    assert type(runner) is (PlainRunner if lever == "padded batches" else PackedRunner)
-    assert bool(layers_of(handler, fused_layer.FusedLayer)) == (not as_on_a_gpu and lever != "padded batches")
-    if lever == "static shapes":
-        runner.slots = StaticSlots(runner.decoder, kept_bytes=10**7)
-    for items, expected in batches:
-        results = [content_of(reply) for reply in handler({"inputs": items})]
-        assert results == [pytest.approx(result, abs=2e-5) for result in expected]
+    assert is_fast(handler) == (lever != "padded batches")
+    is_fused = lever not in ("transformers' layers", "padded batches")
+    assert bool(layers_of(handler, fused_layer.FusedLayer)) == is_fused
+    assert_same_results(handler, batches)
 
 
 def work_for(handler, body):
@@ -140,8 +84,8 @@ def test_finished_rows_leave_and_waiting_ones_join(handler):
 
 
 def test_a_fast_path_that_disagrees_steps_aside(tiny, handler, monkeypatch, caplog):
-    attend = attention.Decode.attend
-    monkeypatch.setattr(attention.Decode, "attend", lambda *arguments: attend(*arguments).flip(2))
+    attend = attention.ContiguousDecode.attend
+    monkeypatch.setattr(attention.ContiguousDecode, "attend", lambda *arguments: attend(*arguments).flip(2))
     chat = EndpointHandler(tiny("qwen2_vl"))
     assert "failed its start-up check" in caplog.text
     monkeypatch.undo()
@@ -149,27 +93,24 @@ def test_a_fast_path_that_disagrees_steps_aside(tiny, handler, monkeypatch, capl
 
 
 @pytest.mark.parametrize("turn", [lambda _, size: torch.eye(size), mock.Mock(side_effect=AttributeError)])
-def test_lean_layers_that_disagree_or_cannot_be_built_step_aside(tiny, handler, monkeypatch, caplog, turn):
+def test_fused_layers_that_disagree_or_cannot_be_built_step_aside(tiny, handler, monkeypatch, caplog, turn):
     expected = handler("qwen2_vl")(one_request("qwen2_vl"))
     monkeypatch.setattr(fused_layer, "_quarter_turn", turn)
     chat = EndpointHandler(tiny("qwen2_vl"))
-    assert "lean layers failed its start-up check" in caplog.text
-    assert (type(chat._service.engine.runner), layers_of(chat, fused_layer.FusedLayer)) == (PackedRunner, [])
+    assert "fused layers failed its start-up check" in caplog.text
+    assert (is_fast(chat), layers_of(chat, fused_layer.FusedLayer)) == (True, [])
     assert chat(one_request("qwen2_vl")) == expected
 
 
 def test_memory_that_was_never_written_is_never_read(tiny, handler, monkeypatch):
-    blank = Slots.blank
-    monkeypatch.setattr(Slots, "blank", lambda *arguments: blank(*arguments).fill_(torch.nan))
+    blank = ContiguousKVCache.blank
+    monkeypatch.setattr(ContiguousKVCache, "blank", lambda *arguments: blank(*arguments).fill_(torch.nan))
     items = [
         {"prompt": "Why? " * count, "max_new_tokens": limit}
         for count, limit in ((1, 300), (9, 5), (4, 280), (2, 9))
     ]
     expected = handler("qwen2_vl", **PLAIN)(items)
     chat = EndpointHandler(tiny("qwen2_vl"), batch_size=3)
-    runner = chat._service.engine.runner
-    assert chat(items) == expected
-    runner.slots = StaticSlots(runner.decoder, kept_bytes=10**7)
     assert chat(items) == expected
 
 
@@ -177,7 +118,7 @@ def test_a_model_that_does_not_fit_takes_the_plain_path(tiny_copy, handler):
     folder = tiny_copy("qwen2_vl")
     edit_json(folder / "generation_config.json", lambda config: config.update(no_repeat_ngram_size=3))
     for each in (EndpointHandler(folder), handler("llava")):
-        assert type(each._service.engine.runner) is PlainRunner
+        assert not is_fast(each)
 
 
 def test_jpeg_drafts_are_off_unless_asked_for_and_then_close(handler):

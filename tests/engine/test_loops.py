@@ -2,7 +2,7 @@ from itertools import chain, cycle
 
 import pytest
 
-from mmhandlers.engine.sequence import Row
+from mmhandlers.engine.answers import TextAnswer
 from tests.inputs import picture
 
 ROW = "| Tool A | 500 | $1.00 | $500.00 |\n"
@@ -19,11 +19,11 @@ def read(handler, monkeypatch):
         opening, ending = (model.tokenizer(part)["input_ids"] for part in (text, for_ever))
         tokens = chain(opening, cycle(ending or model.stop_ids))
 
-        def write(row, *_):
-            while not row.done:
-                row.accept_token(next(tokens))
+        def write(answer, _):
+            while not answer.done:
+                answer.accept_token(next(tokens))
 
-        monkeypatch.setattr(Row, "advance", write)
+        monkeypatch.setattr(TextAnswer, "accept", write)
         return ocr({"image": picture(), "details": True, **options})[0]
 
     return read

@@ -62,7 +62,7 @@ def test_narrow_weights_change_no_output(tiny_copy, build, fast_path):
 def test_start_up_packs_nothing_and_an_engine_that_is_never_idle_packs_all(tiny_copy, monkeypatch):
     folder = in_16_bits(tiny_copy("qwen3_vl"))
     expected = answers(EndpointHandler(folder, **PLAIN), "qwen3_vl")
-    monkeypatch.setattr(Engine, "_pack_while_idle", lambda _: None)
+    monkeypatch.setattr(Engine, "_has_packing", lambda _: False)
     busy = EndpointHandler(folder, cache_mb=0)
     assert all(layer.packed is None for layer in layers_of(busy, Fp16Linear))
     for _ in range(1000):  # each step earns packing as much time as it took

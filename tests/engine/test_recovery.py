@@ -49,14 +49,17 @@ def test_out_of_memory_on_a_batch_splits_it(chat, in_a_layer, caplog):
         (KeyError("0x7f"), "log"),
     ],
 )
-def test_an_item_that_fails_alone_spoils_nothing(chat, in_a_layer, error, message):
-    expected, large = [chat(item) for item in ITEMS], {"prompt": "x" * 900}
+def test_an_item_that_fails_alone_spoils_nothing(chat, request, error, message):
+    expected, large = [chat(item) for item in ITEMS], {"prompt": "^" * 900}
+    model = chat._service.engine.model
+    (poison,) = model.tokenizer("^")["input_ids"]
 
-    def hold_short_prompts(hidden):
-        if hidden.shape[1] > 800:
+    def refuse_its_token(_, inputs):
+        if (inputs[0] == poison).any():
             raise error
 
-    in_a_layer(hold_short_prompts)
+    hook = model.network.get_input_embeddings().register_forward_pre_hook(refuse_its_token)
+    request.addfinalizer(hook.remove)
     with pytest.raises(InferenceError, match=message) as raised:
         chat(large)
     assert "0x7f" not in str(raised.value)
@@ -101,10 +104,22 @@ def test_a_lone_item_gets_a_second_try_with_the_caches_freed(chat, in_a_layer):
 
 
 @both_paths
-def test_a_broken_device_gives_errors_and_no_hang(chat, in_a_layer, monkeypatch):
+def test_a_network_that_always_fails_gives_errors_and_no_hang(chat, in_a_layer):
     def broken(*_):
         raise RuntimeError("CUDA error: an illegal memory access was encountered")
 
     in_a_layer(broken)
-    monkeypatch.setattr(chat._service.engine.runner, "reset", broken)
     assert [list(reply) for reply in chat(ITEMS)] == [["error"]] * len(ITEMS)
+
+
+def test_a_prompt_that_is_too_large_for_one_pass_is_read_in_smaller_ones(handler, request):
+    chat, body = handler(BUILD, cache_mb=0), {"prompt": "Why? " * 150}
+    expected = chat(body)
+
+    def hold_few_tokens(_, inputs):
+        if inputs[0].shape[1] > 100:
+            raise MemoryError
+
+    layer = chat._service.engine.model.network.get_decoder().layers[1]
+    request.addfinalizer(layer.register_forward_pre_hook(hold_few_tokens).remove)
+    assert chat(body) == expected

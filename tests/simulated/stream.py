@@ -28,8 +28,11 @@ class Stream:
     def copy(self, target, source):
         self.gpu.note("launch")
         self.queued += 1
-        self._copies.append((self.queued, target, source, source.clone()))
-        if card_of(target) is None:
+        is_download = card_of(target) is None
+        self._copies.append(
+            (self.queued, target if is_download else None, None if is_download else source, source.clone())
+        )
+        if is_download:
             spoil(target.untyped_storage())
             return target
         return target.copy_(source)
@@ -38,7 +41,7 @@ class Stream:
         with torch._C.DisableTorchFunction(), torch.inference_mode():
             while self._copies and (until is None or self._copies[0][0] <= until):
                 _, target, source, values = self._copies.popleft()
-                if card_of(target) is None:
+                if target is not None:
                     target.copy_(values)
                 elif source.numpy().tobytes() != values.numpy().tobytes():
                     raise RuntimeError("pinned memory was written again before its copy to the GPU had ended")

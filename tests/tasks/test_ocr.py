@@ -4,7 +4,7 @@ import jsonschema
 import pytest
 from PIL import Image
 
-from mmhandlers.engine.sequence import Row
+from mmhandlers.engine.answers import TextAnswer
 from mmhandlers.media.budget import Budget
 from mmhandlers.models.reading import doctags_to_markdown
 from tests import recipes
@@ -108,13 +108,13 @@ def test_a_page_that_fails_is_marked_and_the_others_are_kept(handler):
 
 def test_at_the_deadline_the_pages_done_come_with_the_range_that_remains(handler, monkeypatch):
     service = handler(GLM, batch_size=1)._service
-    budget, finish = Budget(service.settings), Row._finish
+    budget, finish = Budget(service.settings), TextAnswer._finish
 
     def run_out_of_time_after_one_page(row, *arguments):
         finish(row, *arguments)
         budget.deadline = 0
 
-    monkeypatch.setattr(Row, "_finish", run_out_of_time_after_one_page)
+    monkeypatch.setattr(TextAnswer, "_finish", run_out_of_time_after_one_page)
     (reply,) = service.answer(service.read({"inputs": document(PAGES * 3), "pages": "1-4,7"}), budget)
     assert [page["page"] for page in reply["pages"]] == [1]
     assert reply["remaining_pages"] == "2-4,7"
@@ -143,12 +143,14 @@ def test_only_a_temperature_makes_it_sample(handler):
 
 def test_slow_pages_are_finished_before_all_the_others_are_begun(handler, monkeypatch):
     ocr = handler(GLM, cache_mb=0)
-    runner, at_once = ocr._service.engine.runner, []
-    decode = runner._decode
-    monkeypatch.setattr(runner, "_decode", lambda: (at_once.append(len(runner.active)), decode()))
+    batching, at_once = ocr._service.engine.batching, []
+    decode = batching.runner.decode
+    monkeypatch.setattr(
+        batching.runner, "decode", lambda chunks: at_once.append(len(chunks)) or decode(chunks)
+    )
     batched = ocr({"inputs": document(PAGES)})
     assert max(at_once) == 3
     at_once.clear()
-    monkeypatch.setattr(runner, "patience", 0)
+    monkeypatch.setattr(batching.scheduler.admission, "patience", 0)
     assert ocr({"inputs": document(PAGES)}) == batched
     assert max(at_once) == 1

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from mmhandlers import EndpointHandler
-from mmhandlers.engine.sequence import Row
+from mmhandlers.engine.answers import TextAnswer
 from mmhandlers.models.laguna.tiles import choose_grid, cut_tiles
 from tests.inputs import b64
 from tests.spy import inputs_for
@@ -49,7 +49,9 @@ def test_requests(golden, checkpoint, monkeypatch):
     ]
     assert cases
     for case, body, batched in zip(cases, bodies, handler({"inputs": bodies}), strict=True):
-        with mock.patch.object(Row, "accept_token", autospec=True, side_effect=Row.accept_token) as accept:
+        with mock.patch.object(
+            TextAnswer, "accept_token", autospec=True, side_effect=TextAnswer.accept_token
+        ) as accept:
             reply = handler({"inputs": body})
         assert [call.args[1] for call in accept.call_args_list] == case["answer_ids"]
         assert reply == batched
