@@ -1,8 +1,9 @@
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 HOST_BIN := .venv-host/bin
 
-.PHONY: demo test test-host lint format benchmark
+.PHONY: demo test test-host lint format benchmark wheels
 
 demo: .venv/installed
 	$(BIN)/python examples/draw_shapes.py .venv/demo.png
@@ -27,6 +28,12 @@ format: .venv/installed
 
 benchmark: .venv/installed
 	$(BIN)/python -m benchmarks.speed $(ARGS)
+
+# What a GPU machine with no network lacks, if it has torch, torchvision, transformers, accelerate and pytest.
+wheels:
+	rm -rf .whl
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary=:all: --python-version $(GPU_PYTHON) --dest .whl \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --requirement tests/gpu/wheels.txt
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv

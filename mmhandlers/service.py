@@ -11,7 +11,7 @@ from mmhandlers.ahead import on_a_passing_thread
 from mmhandlers.backend.connect import connect
 from mmhandlers.backend.engine import RemoteEngine
 from mmhandlers.engine.engine import Engine
-from mmhandlers.errors import MMHandlersError, StartupError
+from mmhandlers.errors import InferenceError, MMHandlersError, StartupError
 from mmhandlers.media.budget import Budget
 from mmhandlers.models.files import ModelFiles
 from mmhandlers.models.kinds import LOADERS
@@ -66,7 +66,10 @@ class Service:
 
         `on_text` is told an item, the index of one of its jobs, and that job's answer so far.
         """
-        return Run(self.task, self.engine, budget, on_text).answer(request.items)
+        outcomes = Run(self.task, self.engine, budget, on_text).answer(request.items)
+        if self.engine.failure:  # no fault of the items: a batch must stop here, not mark them as failed
+            raise InferenceError(self.engine.failure)
+        return outcomes
 
     def _warm_up(self) -> None:
         """A model that cannot answer must fail now, not at a user's first request."""

@@ -9,7 +9,7 @@ import torch
 from mmhandlers import EndpointHandler
 from tests.engine.builds import PLAIN
 from tests.gpu.helpers import levers_of, levers_on
-from tests.inputs import content_of, one_request
+from tests.inputs import content_of, one_request, picture, user
 
 pytestmark = pytest.mark.cuda
 
@@ -81,7 +81,8 @@ def test_graphs_pass_their_check_and_change_no_output(on_gpu, caplog, build):
 def test_real_files_get_the_plain_paths_text_and_vectors(on_gpu, tiny, samples, caplog, build, names):
     def results(handler):
         options = {} if "embedding" in build else {"temperature": 0}
-        items = [{"file": (samples / name).read_bytes(), "text": "What?", **options} for name in names]
+        files = ({"type": "file", "file": (samples / name).read_bytes()} for name in names)
+        items = [{"messages": [user(file, "What?")], **options} for file in files]
         return [content_of(reply) for reply in handler({"inputs": items})]
 
     with EndpointHandler(tiny(build), **PLAIN, max_pixels=100_000) as plain:
@@ -91,11 +92,10 @@ def test_real_files_get_the_plain_paths_text_and_vectors(on_gpu, tiny, samples, 
 
 
 def test_a_reranker_scores_like_the_cpu(on_gpu, tiny, caplog):
-    body = {"query": "red shoes", "documents": ["a red shoe", "a lamp", one_request("clip")]}
-    with EndpointHandler(tiny("qwen3_vl_reranker"), embedding_recipe="reranker") as plain:
-        expected = plain(body)["scores"]
-    scores = on_gpu("qwen3_vl_reranker", embedding_recipe="reranker")(body)["scores"]
-    assert scores == pytest.approx(expected, abs=1e-4)
+    body = {"query": "red shoes", "documents": ["a red shoe", "a lamp", {"image": picture()}]}
+    with EndpointHandler(tiny("qwen3_vl_reranker")) as plain:
+        expected = [pytest.approx(each, abs=1e-4) for each in plain(body)["results"]]
+    assert on_gpu("qwen3_vl_reranker")(body)["results"] == expected
     assert levers_on(caplog) == levers_of("qwen3_vl_reranker")
 
 

@@ -103,7 +103,7 @@ def measure(model: str, workload: Workload, workers: dict, limits: dict, options
 def run(model: str, task: str, workloads: list[Workload], limits: dict, options) -> tuple[bool, str]:
     source = source_of(model, options.folder, full_size=options.device == "cuda")
     pythons = {"plain": sys.executable, "ours": sys.executable}
-    if options.vllm_python and task != "embed" and "audio" not in model:
+    if options.vllm_python and (task != "embed" or options.device == "cuda") and "audio" not in model:
         pythons["vllm"] = options.vllm_python
     with ExitStack() as stack:
         log, workers = stack.enter_context((options.folder / "contenders.log").open("a")), {}

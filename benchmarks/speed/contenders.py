@@ -2,11 +2,13 @@
 
 import base64
 import io
+import logging.handlers
 import os
 import pickle
 import re
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import soundfile
@@ -30,7 +32,7 @@ class Plain:
             self.processor, "feature_extractor"
         )
         loader = tf.Qwen2AudioForConditionalGeneration if self.is_audio else tf.AutoModelForImageTextToText
-        dtype = torch.float32 if device == "cpu" else torch.bfloat16
+        dtype = getattr(torch, dtype_of(source, task, device))
         self.model = (tf.AutoModel if task == "embed" else loader).from_pretrained(
             source, dtype=dtype, device_map=device, use_kernels=False
         )
@@ -96,18 +98,24 @@ class Ours:
             "ocr": "ocr",
             "chat": "audio-chat" if "audio" in Path(source).name else "vl-chat",
         }[task]
+        warnings = logging.handlers.BufferingHandler(capacity=1000)
+        logging.getLogger("mmhandlers.engine").addHandler(warnings)
         self.handler = EndpointHandler(
             source,
             task=name,
             device=device,
-            dtype="float32" if device == "cpu" else "bfloat16",
+            dtype=dtype_of(source, task, device),
             max_pixels=ONE_TILE**2 if "SmolVLM" in source else None,
+            batch_mb=None if device == "cpu" else kv_bytes() // 10**6,
         )
-        slots = type(getattr(self.handler._service.engine.runner, "slots", None)).__name__
-        if slots != ("Slots" if device == "cpu" else "StaticSlots"):
-            sys.exit("The fastest path stepped aside at start-up, so there is nothing to time.")
+        if said := [record.getMessage() for record in warnings.buffer if record.levelno >= logging.WARNING]:
+            sys.exit(f"The fastest path stepped aside at start-up, so there is nothing to time. {said}")
 
     def answer(self, case: Case) -> list:
+        if case.from_many_clients:
+            with ThreadPoolExecutor(len(case.items)) as clients:
+                alone = (Case([item], case.max_new_tokens) for item in case.items)
+                return [output for (output,) in clients.map(self.answer, alone)]
         options = {"max_new_tokens": case.max_new_tokens, "temperature": 0} if case.max_new_tokens else {}
         if self.task == "ocr":
             options["stop_loops"] = (
@@ -134,20 +142,29 @@ class Vllm:
     """Its offline engine, with its own prefix and image caches on. Text and images only."""
 
     def __init__(self, source: str, task: str, device: str) -> None:
+        import torch
         import transformers as tf
         from vllm import LLM
 
         self.task = task
         self.processor = tf.AutoProcessor.from_pretrained(source)
-        options = {"gpu_memory_utilization": 0.35}
         if device == "cpu":
             options = dict(
-                dtype="float32",
                 enforce_eager=True,
                 distributed_executor_backend="uni",
                 kv_cache_memory_bytes=10**9,
                 max_model_len=2048,
             )
+        else:
+            free, total = torch.cuda.mem_get_info()  # it refuses to start unless its share is free
+            options = dict(
+                gpu_memory_utilization=0.9 * free / total,
+                kv_cache_memory_bytes=kv_bytes(),
+                max_model_len=8192,
+            )
+        options["dtype"] = dtype_of(source, task, device)
+        if task == "embed":
+            options |= dict(runner="pooling", convert="embed")
         if "SmolVLM" in source:
             options["mm_processor_kwargs"] = {"size": {"longest_edge": ONE_TILE}}
         self.engine = LLM(source, skip_mm_profiling=True, limit_mm_per_prompt={"image": 1}, **options)
@@ -161,8 +178,27 @@ class Vllm:
             for item in case.items
             for page in pages_of(item)
         ]
+        if self.task == "embed":
+            return [output.outputs.embedding for output in self.engine.embed(prompts, use_tqdm=False)]
         sampling = SamplingParams(temperature=0, max_tokens=case.max_new_tokens)
         return [output.outputs[0].text for output in self.engine.generate(prompts, sampling, use_tqdm=False)]
+
+
+def dtype_of(source: str, task: str, device: str) -> str:
+    """What mmhandlers chooses by default. Every contender gets the same."""
+    import torch
+
+    if device == "cpu":
+        return "float32"
+    prefers_float16 = task == "ocr" or "audio" in Path(source).name
+    return "float16" if prefers_float16 or torch.cuda.get_device_capability() < (8, 0) else "bfloat16"
+
+
+def kv_bytes() -> int:
+    """The contenders share the card, so each engine gets an eighth of it for its KV cache."""
+    import torch
+
+    return torch.cuda.mem_get_info()[1] // 8
 
 
 def wait_for_full_speed(handler) -> None:

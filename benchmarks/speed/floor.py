@@ -35,42 +35,33 @@ def _best(work) -> float:
 
 def floor_seconds(ours, case, limits: dict) -> float:
     """Each product needs its arithmetic, or the reading of its 16-bit weights, whichever is slower."""
-    engine = ours.handler._service.engine
-    network, slots = engine.model.network, getattr(engine.runner, "slots", None)
-    weights, total, is_decoding = {}, 0.0, False
+    runner = ours.handler._service.engine.batching.runner
+    total, is_in_decoder = 0.0, False
+    text_weights = [
+        layer.size if isinstance(layer, Fp16Linear) else layer.weight.numel()
+        for layer in runner.decoder.text.modules()
+        if isinstance(layer, Fp16Linear | torch.nn.Linear)
+    ]
 
     def least(rows: int, count: int) -> float:
         return max(2 * rows * count / limits["flops"], 2 * count / limits["bytes"])
 
     def count_layer(layer, inputs, output) -> None:
         nonlocal total
-        weights[layer] = inputs[0].shape[-1] * output.shape[-1]
-        total += 0 if is_decoding else least(output[..., 0].numel(), weights[layer])
+        total += 0 if is_in_decoder else least(output[..., 0].numel(), inputs[0].shape[-1] * output.shape[-1])
 
-    def counting(layer: Fp16Linear):  # lean layers call it past its hooks
-        def multiply(inputs, packed, usual=layer._multiply):
-            output = usual(inputs, packed)
-            count_layer(layer, [inputs], output)
-            return output
-
-        return mock.patch.object(layer, "_multiply", multiply)
-
-    def count_step(rows):  # by the step, since a replayed CUDA graph calls no hooks
-        nonlocal total, is_decoding
-        layers = (*slots.decoder.text.modules(), network.lm_head)
-        total += least(len(rows), sum(weights.get(layer, 0) for layer in layers))
-        is_decoding = True
-        logits = type(slots).step(slots, rows)
-        is_decoding = False
-        return logits
+    def count_step(step, forward=runner.forward):  # fused layers and replayed graphs call no hooks
+        nonlocal total, is_in_decoder
+        total += least(step.size, sum(text_weights))
+        is_in_decoder = True
+        hidden = forward(step)
+        is_in_decoder = False
+        return hidden
 
     with ExitStack() as stack:
-        for layer in network.modules():
-            if isinstance(layer, Fp16Linear):
-                stack.enter_context(counting(layer))
-            elif isinstance(layer, torch.nn.Linear):
+        for layer in runner.model.network.modules():
+            if isinstance(layer, Fp16Linear | torch.nn.Linear):
                 stack.enter_context(layer.register_forward_hook(count_layer))
-        if slots:
-            stack.enter_context(mock.patch.object(slots, "step", count_step))
+        stack.enter_context(mock.patch.object(runner, "forward", count_step))
         ours.answer(case)
     return total

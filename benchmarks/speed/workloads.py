@@ -50,6 +50,7 @@ class Case:
     items: list[dict]
     max_new_tokens: int = 0  # none: embed the items
     earlier: "Case | None" = None  # sent before, and not timed
+    from_many_clients: bool = False  # each item is a request of its own, and all are sent at once
 
 
 @dataclass(frozen=True)
@@ -116,6 +117,10 @@ GPU = {
     "long-stream": Workload("one stream of 512 tokens", lambda m: Case([m.story()], 512)),
     "pdf": Workload(
         "a 16-page PDF, 512 tokens a page", lambda m: Case([m.pdf(16)], 512), "ocr", ("glm-ocr",)
+    ),
+    "clients": Workload(
+        "64 clients, 128 tokens each",
+        lambda m: Case([m.story() for _ in range(64)], 128, from_many_clients=True),
     ),
     "products": Workload(
         "64 products with images", lambda m: Case([m.media() | m.product() for _ in range(64)]), "embed"

@@ -1,5 +1,6 @@
 """Every lever gives the plain path's output, whatever came before and whatever shares the batch."""
 
+from concurrent.futures import wait
 from unittest import mock
 
 import pytest
@@ -19,6 +20,7 @@ from tests.inputs import (
     picture,
     saved,
 )
+from tests.spy import prompts_for
 
 LEVERS = {
     "all": {},
@@ -79,7 +81,9 @@ def test_the_off_switch_keeps_nothing(handler):
 
 def test_finished_rows_leave_and_waiting_ones_join(handler):
     items = [{"prompt": "a", "max_new_tokens": limit} for limit in (6, 2, 3)]
-    _, passes = work_for(handler("qwen2_vl", cache_mb=0, batch_size=2), items)
+    chat = handler("qwen2_vl", cache_mb=0, batch_size=2)
+    submit = chat._service.engine.submit  # all at once, or the third could come late
+    _, passes = work_for(lambda prompts: wait(submit(prompts, lambda: None)), prompts_for(chat, items))
     assert [tokens if tokens <= 2 else "prompt" for tokens in passes] == ["prompt", 2, "prompt", 2, 2, 1, 1]
 
 

@@ -109,7 +109,7 @@ def test_a_lever_that_fails_steps_aside_alone(on_gpu, tiny, caplog, monkeypatch,
     monkeypatch.setattr(owner, name, lambda *args: faulty(usual, *args))
     assert_same_results(on_gpu(BUILD), batches)
     assert levers_on(caplog) == left_without(lever)
-    (warning,) = (record.message for record in caplog.records if record.levelname == "WARNING")
+    (warning,) = (record.message for record in caplog.records if "turned off" in record.message)
     assert warning.startswith(f"The lever {lever} failed its start-up check and is turned off")
 
 

@@ -142,7 +142,7 @@ def test_only_a_temperature_makes_it_sample(handler):
 
 
 def test_slow_pages_are_finished_before_all_the_others_are_begun(handler, monkeypatch):
-    ocr = handler(GLM, cache_mb=0)
+    ocr = handler(GLM, cache_mb=0, batch_tokens=32)
     batching, at_once = ocr._service.engine.batching, []
     decode = batching.runner.decode
     monkeypatch.setattr(

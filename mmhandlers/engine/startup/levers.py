@@ -1,12 +1,11 @@
 """Turn on what makes a GPU fast, one lever at a time. Each must first prove itself on this card."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from copy import copy
 from dataclasses import replace
 from typing import get_args
 
-import numpy as np
 import torch
 
 from mmhandlers.cache import cache_bytes
@@ -19,10 +18,11 @@ from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.engine.kernels.table import Kernel
 from mmhandlers.engine.kv_cache import HEADROOM, PADDING_PAGE, pages_for
 from mmhandlers.engine.layer_parts import LayerParts, can_fuse
-from mmhandlers.engine.model_runner import ModelRunner
+from mmhandlers.engine.model_runner import ModelRunner, Readout
 from mmhandlers.engine.packed_tower import has_grid_tower
 from mmhandlers.engine.paged_runner import FIELDS, PagedRunner, decode_inputs
 from mmhandlers.engine.prefix_cache import PAGE
+from mmhandlers.engine.sequence import Chunk
 from mmhandlers.engine.startup.memory import pool_pages
 from mmhandlers.engine.startup.probes import Differs, Probes, compare, replaced, run
 from mmhandlers.engine.startup.shadows import Shadows, check_sampler, check_tower
@@ -131,14 +131,14 @@ class Levers:
 
     def overlap(self) -> None:
         runner = self.runner
-        expected = self._results()
+        expected_states, expected_tokens = self._trace()
         runner.transfers, runner.overlaps = PinnedTransfers(runner.device), True
         if isinstance(runner.sampler, BatchedSampler):
             runner.sampler = copy(runner.sampler)  # with the same tensors, which the graphs read
             runner.sampler.upload = runner.transfers.upload
-        if not self.generates:
-            compare(self._results(), expected, self.probes.tight, "its output")
-        elif not self._results().equal(expected):
+        states, tokens = self._trace()
+        compare(states, expected_states, self.probes.tight, "its output")
+        if tokens != expected_tokens:
             raise Differs("its tokens are not those of one step after another")
 
     def _applies(self, lever: Lever) -> bool:
@@ -164,7 +164,7 @@ class Levers:
         if passes(f"The lever {lever}", getattr(self, lever), self.model.network, way_out):
             self.on.append(lever)
         else:
-            vars(self.runner).update(before)
+            self.runner.__dict__ = before
 
     def _check_kernels(self, **kernels: Kernel) -> None:
         self.runner.kernels = replace(self.runner.kernels, **kernels)
@@ -174,12 +174,20 @@ class Levers:
     def _check_outputs(self) -> None:
         compare(self.probes.outputs(self._fresh_loop()), self.expected, self.probes.loose, "its output")
 
-    def _results(self) -> torch.Tensor:
-        """With no prefix to wait for, the steps are the same in each run, and so is their rounding."""
-        with replaced(self.runner, keeps_prefixes=False):
+    def _trace(self) -> tuple[torch.Tensor, list[list[Hashable]]]:
+        """The hidden states of every step, and the tokens that reached the host.
+
+        With no prefix to wait for, the steps are the same in each run, and so is their rounding.
+        """
+        states, read_out = [], self.runner.read_out
+
+        def keep(chunks: list[Chunk], hidden: torch.Tensor) -> Readout:
+            states.append(hidden.clone())
+            return read_out(chunks, hidden)
+
+        with replaced(self.runner, keeps_prefixes=False, read_out=keep):
             answers = run(self._fresh_loop(), self.model, self.probes.rounds[-1])
-        values = [vars(each)["tokens"] if self.generates else each.future.result().vector for each in answers]
-        return torch.from_numpy(np.array(values))
+        return torch.cat(states), [answer.keys for answer in answers]
 
     def _fresh_loop(self) -> ContinuousBatching:
         self.runner.forget()
