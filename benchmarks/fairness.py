@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 from statistics import median
 
+import numpy as np
+
 from benchmarks.speed.contenders import wait_for_full_speed
 from benchmarks.speed.models import SHAPES, source_of
 from benchmarks.speed.workloads import Maker
@@ -20,14 +22,15 @@ from tests.inputs import user
 PAGES, SENT, SECONDS_APART = 200, 20, 1.3
 
 
-def first_token_seconds(service, body: dict) -> float:
+def seconds_for(service, body: dict) -> tuple[float, float]:
+    """Until its first token, and its last."""
     began, moments = time.perf_counter(), []
     request = service.read(body)
     (reply,) = service.answer(
         request, Budget(service.settings), lambda *_: moments.append(time.perf_counter())
     )
     assert isinstance(reply, dict), reply
-    return moments[0] - began
+    return moments[0] - began, time.perf_counter() - began
 
 
 def main() -> None:
@@ -53,20 +56,27 @@ def main() -> None:
             "max_new_tokens": 16,
         }
 
-    page = median(first_token_seconds(service, pages(1) | {"max_new_tokens": 2}) for _ in range(3))
-    alone = median(first_token_seconds(service, short()) for _ in range(5))
+    page = median(seconds_for(service, pages(1) | {"max_new_tokens": 2})[0] for _ in range(3))
+    alone = np.median([seconds_for(service, short()) for _ in range(5)], axis=0)
     budget, waits = Budget(service.settings), []
     document = threading.Thread(target=service.answer, args=(service.read(pages(PAGES)), budget))
     document.start()
     for _ in range(SENT):
         time.sleep(SECONDS_APART)
-        waits.append(first_token_seconds(service, short()))
+        waits.append(seconds_for(service, short()))
         if not document.is_alive():
             break
     budget.deadline = 0
     document.join()
-    print(f"First token, in seconds: one page {page:.2f}; the short request alone {alone:.2f};", end=" ")
-    print(f"behind the document, median {median(waits):.2f} and at most {max(waits):.2f}, of {len(waits)}.")
+    print(f"One page's first token takes {page:.2f} s.\n")
+    print("| The short request | First token, s | Last token, s |\n|---|---|---|")
+    rows = {
+        "Alone": alone,
+        f"Behind the document, median of {len(waits)}": np.median(waits, axis=0),
+        "The slowest": np.max(waits, axis=0),
+    }
+    for name, (first, last) in rows.items():
+        print(f"| {name} | {first:.2f} | {last:.2f} |")
 
 
 if __name__ == "__main__":

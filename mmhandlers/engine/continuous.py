@@ -18,8 +18,7 @@ from mmhandlers.failures import OutOfMemory, settled
 
 logger = logging.getLogger(__name__)
 
-PAUSE_SECONDS = 0.2  # of a tower call, after which other requests get a step
-TOWER_SHARE = 4  # times as long as that step took, which the tower then has to itself
+PAUSE_SECONDS = 0.2  # of a tower call, after which other requests get as long as it has had
 
 
 class ContinuousBatching:
@@ -30,7 +29,7 @@ class ContinuousBatching:
         self.overflow = overflow
         self.arrivals: deque[list[Answer]] = deque()  # any thread may append
         self._in_flight: Readout | None = None
-        self._next_pause = 0.0
+        self._resumed = self._next_pause = 0.0
 
     @property
     def is_busy(self) -> bool:
@@ -86,7 +85,8 @@ class ContinuousBatching:
         if self.runner.encoder_cache.recall(spans):
             return
         self._collect()
-        self._next_pause = time.monotonic() + PAUSE_SECONDS
+        if gives_way:
+            self._resume(0)
         with pausing(lambda: self._pause(step, gives_way)):
             self.runner.encoder_cache.encode(spans, self.runner.tower)
 
@@ -100,9 +100,15 @@ class ContinuousBatching:
             self.runner.catch_up()  # or the whole call would be queued ahead of the others
         if (began := time.monotonic()) < self._next_pause:
             return
-        if isinstance(self._step(paused=step), Encode):
-            self._step(paused=step)
-        self._next_pause = time.monotonic() + max(PAUSE_SECONDS, TOWER_SHARE * (time.monotonic() - began))
+        until = began + (began - self._resumed)
+        while (taken := self._step(paused=step)) and (isinstance(taken, Encode) or time.monotonic() < until):
+            pass
+        self._resume(time.monotonic() - until)
+
+    def _resume(self, overrun: float) -> None:
+        """What the others took beyond their turn, the tower has to itself."""
+        self._resumed = time.monotonic() + max(0, overrun)
+        self._next_pause = self._resumed + PAUSE_SECONDS
 
     def _collect(self) -> None:
         readout, self._in_flight = self._in_flight, None

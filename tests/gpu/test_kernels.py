@@ -75,7 +75,9 @@ def test_this_torch_takes_our_arguments_for_its_private_operators(monkeypatch, h
 
 def test_a_cpu_never_imports_our_kernels(tiny):
     script = (
-        f"import sys, mmhandlers; mmhandlers.EndpointHandler({str(tiny('qwen2_vl'))!r})({one_request('qwen2_vl')});"
+        f"import sys, mmhandlers; mmhandlers.EndpointHandler(sys.argv[1])({one_request('qwen2_vl')});"
         "print(*sorted(name for name in sys.modules if name.startswith('mmhandlers.engine.kernels.')))"
     )
-    assert lines_of("-c", script) == ["mmhandlers.engine.kernels.table mmhandlers.engine.kernels.twins"]
+    assert lines_of("-c", script, tiny("qwen2_vl")) == [
+        "mmhandlers.engine.kernels.table mmhandlers.engine.kernels.twins"
+    ]
