@@ -1,12 +1,13 @@
 """The class that the host loads."""
 
 import os
+import sys
 from typing import Any, Self
 
 from mmhandlers.errors import InferenceError
 from mmhandlers.failures import CLOSED
 from mmhandlers.media.budget import Budget
-from mmhandlers.models.placement import free_unused_memory
+from mmhandlers.models.placement import empty_gpu_cache, free_unused_memory
 from mmhandlers.service import Service
 
 
@@ -34,6 +35,11 @@ class EndpointHandler:
             service.close()
             del service
             free_unused_memory()
+
+    def __del__(self) -> None:
+        # The service closes when its last user lets go. Only then can torch give its memory back.
+        if vars(self).pop("_service", None) and not sys.is_finalizing():
+            empty_gpu_cache()
 
     def __enter__(self) -> Self:
         return self

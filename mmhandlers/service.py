@@ -16,7 +16,7 @@ from mmhandlers.media.budget import Budget
 from mmhandlers.models.files import ModelFiles
 from mmhandlers.models.kinds import LOADERS
 from mmhandlers.models.loading import Checkpoint
-from mmhandlers.models.placement import choose_placement
+from mmhandlers.models.placement import choose_placement, free_unused_memory
 from mmhandlers.payload.request import Item, Request, read_request
 from mmhandlers.pipeline import Run
 from mmhandlers.settings import Settings, load_settings
@@ -90,6 +90,8 @@ def _start_engine(
         remote = connect(task, files, settings)
         return remote, f"backend={remote.client.address}"
     placement = choose_placement(settings.device, settings.dtype, task.prefers_float16)
+    if placement.device.type == "cuda":
+        free_unused_memory()  # or what an earlier handler left would count as taken
     model = LOADERS[task.model_kind](Checkpoint(files, placement, settings, settings.quantize))
     model.context = min(model.context, settings.max_context)  # some configs allow far more than memory does
     dtype = str(model.network.dtype).removeprefix("torch.")

@@ -16,7 +16,7 @@ class Request:
     """The sequences of one caller."""
 
     last_served: float  # the number of its last prefill
-    last_admitted: int = -1
+    last_admitted: int  # the turn of its last admission, or of its arrival
     waiting: deque[Sequence] = field(default_factory=deque)
     running: dict[Sequence, float] = field(default_factory=dict)  # oldest first, with the clock at admission
 
@@ -37,6 +37,11 @@ class Admission:
         self._seats = list(reversed(range(budgets.sequences)))
         self._leaders: dict[Sequence, tuple[Sequence, int]] = {}  # whom it waits for, and to which token
         self._turns = count()
+
+    def enqueue(self, sequence: Sequence, last_served: float) -> None:
+        if sequence.check_wanted not in self.requests:
+            self.requests[sequence.check_wanted] = Request(last_served, next(self._turns))
+        self.requests[sequence.check_wanted].waiting.append(sequence)
 
     def admit(self, requests: list[Request], backlog: int, may_preempt: bool) -> bool:
         """Give each request up to `backlog` tokens to prefill. False if one has a claim on others' memory."""

@@ -36,7 +36,8 @@ class BatchedSampler:
         device = transfers.device
         self.last_tokens = torch.zeros(seats, dtype=torch.long, device=device)  # the next step's input
         self._seen = torch.zeros(seats, vocabulary, dtype=torch.bool, device=device)
-        self._seated: WeakKeyDictionary[TextAnswer, int] = WeakKeyDictionary()  # whose row of that is true
+        # Whose row of that is true, with its seat and how many of its tokens are marked.
+        self._seated: WeakKeyDictionary[TextAnswer, tuple[int, int]] = WeakKeyDictionary()
         self._noise = torch.from_numpy(_gumbel_noise()[: NOISE_WINDOWS + vocabulary]).to(device)
         self._ranks = torch.arange(vocabulary, dtype=torch.int32, device=device)
         self._bits = (1 << torch.arange(8)).to(device, torch.uint8)
@@ -49,6 +50,7 @@ class BatchedSampler:
             noise = self._noise.index_select(0, places.flatten()).view_as(scores)
             scores = scores.addcmul(noise, self._column([answer.samples for answer in answers]))
         tokens = scores.argmax(dim=-1)
+        self._seated.update((each, (each.seat, len(each.tokens) + 1)) for each in answers)
         self.last_tokens.index_copy_(0, seats, tokens)
         if any(answer.penalty != 1 for answer in answers):
             self._seen.view(-1).index_fill_(0, tokens.add(seats, alpha=self.vocabulary), True)
@@ -96,12 +98,12 @@ class BatchedSampler:
         return scores.masked_fill(scores < floor, -torch.inf)
 
     def _take_seats(self, answers: Sequence[TextAnswer]) -> None:
-        """Fill in the tokens seen so far, for penalised answers that are new to their seats."""
-        new = [each for each in answers if self._seated.get(each) != each.seat]
+        """Fill in the tokens seen so far, for penalised answers that are new to their seats or lost a step."""
+        new = [each for each in answers if self._seated.get(each) != (each.seat, len(each.tokens))]
         if not new:
             return
         taken = {answer.seat for answer in new}
-        for earlier in [answer for answer, seat in self._seated.items() if seat in taken]:
+        for earlier in [answer for answer, (seat, _) in self._seated.items() if seat in taken]:
             del self._seated[earlier]
         if penalised := [answer for answer in new if answer.penalty != 1]:
             places = [
@@ -109,7 +111,7 @@ class BatchedSampler:
             ]
             self._seen.index_fill_(0, self.upload(np.array([answer.seat for answer in penalised])), False)
             self._seen.view(-1).index_fill_(0, self.upload(np.concatenate(places)), True)
-        self._seated.update((answer, answer.seat) for answer in new)
+        self._seated.update((answer, (answer.seat, len(answer.tokens))) for answer in new)
 
     def _allowed(self, answer: TextAnswer) -> np.ndarray:
         try:

@@ -44,6 +44,11 @@ class ContinuousBatching:
         self._take_arrivals()
         step = self.scheduler.schedule(self._in_flight is not None, paused)
         if too_long := self.scheduler.admission.too_long:
+            logger.warning(
+                "A sequence of %d tokens is longer than the KV cache, so it runs slowly, in the memory that is "
+                "left beside it. MMHANDLERS_BATCH_MB sets the cache's size.",
+                too_long[0].length,
+            )
             self.overflow.arrivals.append(cast(list[Answer], too_long.copy()))
             too_long.clear()
         if step is None:

@@ -139,6 +139,7 @@ class Engine:
         for answer in answers:
             answer.fail(InferenceError(self.failure))
         vars(self).pop("batching", None)
+        self.model.decoder = None  # the two refer to each other, so the weights would wait for the collector
         if self.model.network.device.type == "cuda":
             free_unused_memory()
 

@@ -16,6 +16,7 @@ from mmhandlers.engine.steps import Backoff
 from mmhandlers.errors import MMHandlersError
 from mmhandlers.failures import OutOfMemory, settled
 from mmhandlers.models.base import Inputs, Model
+from mmhandlers.models.placement import empty_gpu_cache
 
 logger = logging.getLogger(__name__)
 
@@ -110,8 +111,7 @@ class PaddedBatching:
 
     def _recover(self, batch: list[Answer], error: MMHandlersError) -> None:
         """Try again in smaller batches, until the answer that fails is alone."""
-        if self.model.network.device.type == "cuda":
-            torch.cuda.empty_cache()
+        empty_gpu_cache()
         if len(batch) > 1:
             logger.warning("A batch of %d failed; trying again in halves.", len(batch))
             self._most_rows.halve(len(batch))

@@ -18,6 +18,7 @@ from mmhandlers.engine.prefix_cache import PAGE
 from mmhandlers.engine.sequence import Chunk
 from mmhandlers.models.base import Model
 from mmhandlers.models.layout import Medium
+from mmhandlers.models.placement import empty_gpu_cache
 
 ON_DEVICE = -1  # in place of a token that the host has not read yet
 FIELDS = 6  # of a row: its token, seat, position, slot, length, and where its pages begin
@@ -88,7 +89,7 @@ class PagedRunner(ModelRunner):
 
     def free_memory(self) -> None:
         super().free_memory()
-        torch.cuda.empty_cache()
+        empty_gpu_cache()
 
     def _decode_inputs(self, chunks: list[Chunk], count: int) -> np.ndarray:
         rows: list[tuple[int, ...]] = []

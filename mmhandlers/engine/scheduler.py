@@ -39,8 +39,7 @@ class Scheduler:
             for limit in (self.most_prompts, self.most_tokens, self.admission.most_running):
                 limit.reset()
         # A newcomer goes before the request that was just served, and after those that have waited.
-        request = self.admission.requests.setdefault(sequence.check_wanted, Request(self._prefills - 0.5))
-        request.waiting.append(sequence)
+        self.admission.enqueue(sequence, self._prefills - 0.5)
 
     def schedule(self, in_flight: bool = False, paused: Encode | None = None) -> Step | None:
         """The next pass, or None if nothing can run until the step in flight is read.

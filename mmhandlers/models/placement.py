@@ -77,8 +77,12 @@ def free_on_gpu(device: torch.device) -> int:
 def free_unused_memory() -> None:
     """A network's modules refer to each other, and torch keeps what they held for its own later use."""
     gc.collect()
+    empty_gpu_cache()
+
+
+def empty_gpu_cache() -> None:
     if torch.cuda.is_initialized():
-        with suppress(RuntimeError):  # the context is broken
+        with suppress(RuntimeError):  # the context is broken, or a graph's capture has failed
             torch.cuda.empty_cache()
 
 

@@ -203,3 +203,14 @@ def test_after_running_out_of_memory_the_batch_grows_again_under_steady_traffic(
     machine.run()
     sizes = [step.size for step in machine.steps if isinstance(step, Decode)]
     assert (sizes[0], max(sizes)) == (4, 8)
+
+
+@pytest.mark.parametrize("room", [{"sequences": 4}, {"pages": 8}], ids=str)
+def test_a_request_of_several_items_ends_though_newcomers_never_stop(room):
+    machine, caller, clients = Machine(**room), Caller(), []
+    items = [machine.add([number] * 60, 5, caller) for number in range(6)]
+    for step in range(1000):
+        clients = [each for each in clients if not each.done]
+        clients += [machine.add([-step] * 20, 5, Caller()) for _ in range(10 - len(clients))]
+        machine.step()
+    assert all(each.done for each in items)

@@ -1,11 +1,11 @@
 """Cards that are small, shared, several or broken. These are always simulated."""
 
-import gc
 import subprocess
 import sys
 import threading
 from importlib.util import find_spec
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +15,9 @@ from mmhandlers import EndpointHandler, InferenceError, StartupError
 from mmhandlers.cli.serve import EXTRA
 from mmhandlers.engine import engine
 from mmhandlers.engine.kernels import paged
+from mmhandlers.engine.startup import memory
 from mmhandlers.models import loading
+from mmhandlers.settings import Settings
 from tests.gpu.helpers import LEVERS, levers_of, levers_on
 from tests.inputs import content_of, one_request
 from tests.server.live import PATIENCE, Live, eventually
@@ -76,6 +78,27 @@ def test_batch_mb_caps_the_pool_and_a_longer_sequence_is_still_answered(on_gpu, 
         assert chat(items) == expected
 
 
+@pytest.mark.parametrize(("free_gb", "pool_gb"), [(60, 30), (7.5, 4.3), (6, 3.5), (4, 2)])
+def test_the_pool_holds_a_whole_context_where_that_leaves_room_for_a_photo(monkeypatch, free_gb, pool_gb):
+    runner = mock.Mock(token_bytes=2**19, **{"model.context": 8192})  # Qwen2-Audio
+    monkeypatch.setattr(memory, "free_on_gpu", lambda _: free_gb * 10**9)
+    pages = memory.pool_pages(runner, Settings(), 128, generates=True)
+    assert pages * 16 * 2**19 / 10**9 == pytest.approx(pool_gb, abs=0.02)
+
+
+def test_running_out_of_memory_is_survived_where_torch_cannot_empty_its_cache(on_gpu):
+    with SimulatedGpu(), on_gpu(BUILD) as chat:
+        expected, runner = chat(ITEMS[0]), chat._service.engine.batching.runner
+        runner.prefill = mock.Mock(
+            wraps=runner.prefill, side_effect=[torch.OutOfMemoryError("out of memory"), mock.DEFAULT]
+        )
+        with mock.patch.object(
+            torch.cuda, "empty_cache", side_effect=RuntimeError("captures_underway")
+        ) as empty:
+            assert chat(ITEMS[0]) == expected
+        assert empty.called
+
+
 def test_a_card_of_1_gb_is_refused_in_plain_words(on_gpu):
     with SimulatedGpu(memory=10**9), pytest.raises(StartupError, match="only 1,000 MB of memory free"):
         on_gpu(BUILD)
@@ -99,18 +122,18 @@ def test_a_t4_warns_of_bfloat16_and_its_plain_path_never_holds_every_score(on_gp
 
 @pytest.mark.parametrize("ending", ["closed", "dropped"])
 def test_a_handler_that_ends_frees_its_threads_and_its_memory(tiny, ending):
-    before = set(threading.enumerate())
+    before, kept_when_emptied = set(threading.enumerate()), []
     with SimulatedGpu() as gpu:
         chat = EndpointHandler(tiny(BUILD), device="cuda", batch_size=4)
         chat(ITEMS)
+        torch.cuda.empty_cache = lambda: kept_when_emptied.append(gpu.used[0])
         if ending == "closed":
             chat.close()
             with pytest.raises(InferenceError, match="closed"):
                 chat(ITEMS)
         else:
             del chat
-            gc.collect()
-        assert gpu.used[0] == 0
+        assert kept_when_emptied[-1] == 0
         eventually(lambda: set(threading.enumerate()) <= before)
 
 

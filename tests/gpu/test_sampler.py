@@ -50,6 +50,14 @@ def test_each_rows_options_do_what_transformers_own_do(answers, seed):
             answer.tokens.append(token)
 
 
+def test_the_token_of_a_step_that_was_lost_is_not_penalised(answers):
+    rows, logits = answers([{"temperature": 0, "repetition_penalty": 9}]), torch.arange(2000.0)[None]
+    sampler = BatchedSampler(Transfers(torch.device("cpu")), 1, VOCABULARY)
+    assert [sampler.sample(rows, logits).item() for _ in range(2)] == [1999, 1999]
+    rows[0].tokens.append(1999)
+    assert sampler.sample(rows, logits).item() == 1998
+
+
 def test_tokens_are_drawn_by_their_probabilities(answers):
     rows = answers([{"temperature": 1, "top_k": 0, "top_p": 1, "seed": seed} for seed in range(4000)])
     shares = torch.tensor([0.5, 0.3, 0.15, 0.05])

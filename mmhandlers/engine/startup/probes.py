@@ -25,6 +25,7 @@ PICTURE_SIZES = ((112, 168), (168, 56), (112, 112))
 # second; a wrong position or mask does not.
 TIGHT = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 LOOSE = {torch.float32: 0.01, torch.float16: 0.05, torch.bfloat16: 0.15}
+LOOSE_WHEN_QUANTISED = 0.25  # int8 rounds a row by the others in its batch
 
 
 class Differs(Exception):
@@ -70,6 +71,8 @@ class Probes:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.tight, self.loose = TIGHT[model.network.dtype], LOOSE[model.network.dtype]
+        if getattr(model.network, "is_quantized", False):
+            self.loose = LOOSE_WHEN_QUANTISED
         if model.network.device.type == "cpu":  # it has been tested, and there a medium would cost seconds
             self.rounds = [[self._prompt(1, has_medium=False)]]
         else:
