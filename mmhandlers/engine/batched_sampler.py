@@ -98,7 +98,7 @@ class BatchedSampler:
         return scores.masked_fill(scores < floor, -torch.inf)
 
     def _take_seats(self, answers: Sequence[TextAnswer]) -> None:
-        """Fill in the tokens seen so far, for penalised answers that are new to their seats or lost a step."""
+        """Fill in the tokens seen so far, for answers that are new to their seats or lost a step."""
         new = [each for each in answers if self._seated.get(each) != (each.seat, len(each.tokens))]
         if not new:
             return

@@ -45,7 +45,7 @@ class ContinuousBatching:
         step = self.scheduler.schedule(self._in_flight is not None, paused)
         if too_long := self.scheduler.admission.too_long:
             logger.warning(
-                "A sequence of %d tokens is longer than the KV cache, so it runs slowly, in the memory that is "
+                "A sequence of %d tokens is longer than the KV cache, so it runs slowly, in the memory "
                 "left beside it. MMHANDLERS_BATCH_MB sets the cache's size.",
                 too_long[0].length,
             )

@@ -68,14 +68,15 @@ def packed_features(
     derived = _derived_from(grids, tower, transfers)
     token = _attention.set(_Attention(kernel, transfers))
     config, embed = tower.config, tower.patch_embed
-    usual = config._attn_implementation, embed.forward
+    usual = config._attn_implementation
     config._attn_implementation = NAME
     if type(embed.proj) is torch.nn.Conv3d:  # its kernel covers a whole patch, and cuDNN is slow at that
         embed.forward = lambda patches: linear(patches, embed.proj.weight.flatten(1), embed.proj.bias)
     try:
         output = tower(patches, grid_thw=grids, **derived)
     finally:
-        config._attn_implementation, embed.forward = usual
+        config._attn_implementation = usual
+        vars(embed).pop("forward", None)
         _attention.reset(token)
     features = torch.stack([output.pooler_output, *(getattr(output, "deepstack_features", None) or ())])
     return features.split([len(medium.places) for medium in media], dim=1)
