@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from mmhandlers.ahead import on_a_passing_thread
 from mmhandlers.backend.connect import connect
 from mmhandlers.backend.engine import RemoteEngine
@@ -90,7 +92,7 @@ def _start_engine(
         remote = connect(task, files, settings)
         return remote, f"backend={remote.client.address}"
     placement = choose_placement(settings.device, settings.dtype, task.prefers_float16)
-    if placement.device.type == "cuda":
+    if placement.device.type == "cuda" and torch.cuda.memory_reserved(placement.device):
         free_unused_memory()  # or what an earlier handler left would count as taken
     model = LOADERS[task.model_kind](Checkpoint(files, placement, settings, settings.quantize))
     model.context = min(model.context, settings.max_context)  # some configs allow far more than memory does

@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import shutil
@@ -16,6 +17,10 @@ def pytest_configure():
         del os.environ[name]
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
     os.environ["MMHANDLERS_DEVICE"] = "cpu"  # results are compared in float32; tests marked cuda override it
+
+
+def pytest_collection_finish():
+    gc.freeze()  # closing a handler collects, and would walk all of torch and transformers each time
 
 
 @pytest.fixture(autouse=True)

@@ -121,7 +121,7 @@ def test_a_mistyped_setting(tmp_path, monkeypatch, caplog):
 
 def test_an_unusable_gpu_is_loud(monkeypatch, caplog, tmp_path):
     monkeypatch.setattr(placement, "NVIDIA_DEVICE_FILE", tmp_path)
-    monkeypatch.setattr(placement, "_problem_with", lambda device: "the driver is too old")
+    monkeypatch.setattr(placement, "problem_with", lambda device: "the driver is too old")
     assert placement.choose_placement("auto", "auto") == placement.Placement(
         torch.device("cpu"), torch.float32
     )
@@ -133,7 +133,7 @@ def test_an_unusable_gpu_is_loud(monkeypatch, caplog, tmp_path):
     [((8, 6), False, torch.bfloat16), ((7, 5), False, torch.float16), ((9, 0), True, torch.float16)],
 )
 def test_the_dtype_follows_the_card(monkeypatch, capability, prefers_float16, dtype):
-    monkeypatch.setattr(placement, "_problem_with", lambda device: None)
+    monkeypatch.setattr(placement, "problem_with", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert placement.choose_placement("auto", "auto", prefers_float16).dtype == dtype
 

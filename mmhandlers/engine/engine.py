@@ -21,7 +21,7 @@ from mmhandlers.errors import InferenceError, StartupError
 from mmhandlers.failures import CLOSED
 from mmhandlers.models.base import Model, Prompt
 from mmhandlers.models.jobs import Result
-from mmhandlers.models.placement import free_unused_memory
+from mmhandlers.models.placement import empty_gpu_cache
 from mmhandlers.settings import MB, Settings
 
 logger = logging.getLogger(__name__)
@@ -140,8 +140,7 @@ class Engine:
             answer.fail(InferenceError(self.failure))
         vars(self).pop("batching", None)
         self.model.decoder = None  # the two refer to each other, so the weights would wait for the collector
-        if self.model.network.device.type == "cuda":
-            free_unused_memory()
+        empty_gpu_cache()
 
 
 def end_process() -> None:

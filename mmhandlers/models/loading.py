@@ -76,8 +76,8 @@ class Checkpoint:
         refuse_missing(base.source, set(report["missing_keys"]) - set(unused))
         if {"cpu", "disk"} & set(getattr(network, "hf_device_map", {}).values()) and self.placement.spread:
             raise StartupError(f"{base.source} does not fit in these GPUs. Use larger ones, or more.")
-        if self.quantize == "int4":
-            _keep_odd_shapes_unpacked(network)
+        if self.quantize == "int4" and self.placement.device.type == "cpu":
+            _mend_odd_int4_layers(network)
         return (network if base == self.files else apply_adapter(network, self.files.source)).eval()
 
     def _load(self, auto_class: Any, files: ModelFiles, what: str, **options: Any) -> Any:
@@ -121,12 +121,25 @@ def _refuse_a_small_gpu(device: torch.device) -> None:
         )
 
 
-def _keep_odd_shapes_unpacked(network: Any) -> None:
-    """Stop bitsandbytes from repacking for AVX-512 BF16, which fails unless each layer is whole blocks."""
-    layers = [layer for layer in network.modules() if hasattr(layer, "support_avx512bf16_for_cpu")]
-    if any(layer.in_features % layer.weight.blocksize or layer.out_features % 32 for layer in layers):
-        for layer in layers:
+def _mend_odd_int4_layers(network: Any) -> None:
+    """bitsandbytes' AVX-512 code needs rows of whole blocks: its packing fails, and 0.50 misreads the rest."""
+    from bitsandbytes.functional import dequantize_4bit
+    from bitsandbytes.nn import Linear4bit
+
+    layers = {name: layer for name, layer in network.named_modules() if isinstance(layer, Linear4bit)}
+    odd = {name: layer for name, layer in layers.items() if layer.in_features % layer.weight.blocksize}
+    if odd or any(layer.out_features % 32 for layer in layers.values()):
+        for layer in layers.values():
             layer.support_avx512bf16_for_cpu = False
+    for name, layer in odd.items():
+        state, wide = (
+            layer.weight.quant_state,
+            torch.nn.Linear(layer.in_features, layer.out_features, device="meta"),
+        )
+        state.shape = torch.Size([1, wide.weight.numel()])  # as one row, it is read right
+        weight = dequantize_4bit(layer.weight.data, state).reshape(wide.weight.shape)
+        wide.weight, wide.bias = torch.nn.Parameter(weight.to(network.dtype)), layer.bias
+        network.set_submodule(name, wide)
 
 
 def refuse_missing(source: str, missing: Collection[str]) -> None:

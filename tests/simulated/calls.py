@@ -33,7 +33,9 @@ class Calls(TorchFunctionMode):
         if name in ("to", "cpu", "cuda", "type_as"):
             return self._move(name, args, kwargs)
         if name in ("_parse_to", "device"):
-            return call(*args, **kwargs)
+            # Alone, a number names a card, and torch 2.5 would look for a real one.
+            is_number = name == "device" and len(args) == 1 and isinstance(args[0], int)
+            return call("cuda", *args) if is_number else call(*args, **kwargs)
         if name == "pin_memory" or kwargs.pop("pin_memory", False):
             return gpu.stream.pin(args[0].clone() if name == "pin_memory" else call(*args, **kwargs))
         if name == "copy_" and kwargs.get("non_blocking") and any(map(is_pinned, args[:2])):
@@ -100,7 +102,7 @@ class Calls(TorchFunctionMode):
             elif isinstance(each, torch.dtype):
                 dtype = each
             elif type(each) in (str, int, torch.device):
-                if torch.device(each).type == "meta":
+                if not isinstance(each, int) and torch.device(each).type == "meta":
                     return tensor.to(*rest, **kwargs)
                 target = card_named(each)
         result = tensor.to(dtype, copy=source != target or kwargs.get("copy", False))

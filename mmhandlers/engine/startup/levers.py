@@ -177,7 +177,7 @@ class Levers:
     def _trace(self) -> tuple[torch.Tensor, list[list[Hashable]]]:
         """The hidden states of every step, and the tokens that reached the host.
 
-        With no prefix to wait for, the steps are the same in each run, and so is their rounding.
+        With no prefix or seat to wait for, the steps are the same in each run, and so is their rounding.
         """
         states, read_out = [], self.runner.read_out
 
@@ -186,7 +186,7 @@ class Levers:
             return read_out(chunks, hidden)
 
         with replaced(self.runner, keeps_prefixes=False, read_out=keep):
-            answers = run(self._fresh_loop(), self.model, self.probes.rounds[-1])
+            answers = run(self._fresh_loop(), self.model, self.probes.rounds[-1][: self.sequences])
         return torch.cat(states), [answer.keys for answer in answers]
 
     def _fresh_loop(self) -> ContinuousBatching:
