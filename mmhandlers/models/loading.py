@@ -122,7 +122,7 @@ def _refuse_a_small_gpu(device: torch.device) -> None:
 
 
 def _mend_odd_int4_layers(network: Any) -> None:
-    """bitsandbytes' AVX-512 code needs rows of whole blocks: its packing fails, and 0.50 misreads the rest."""
+    """Keep from bitsandbytes' AVX-512 code the layers that it cannot pack, or that its 0.50 misreads."""
     from bitsandbytes.functional import dequantize_4bit
     from bitsandbytes.nn import Linear4bit
 
