@@ -92,7 +92,7 @@ class SimulatedGpu(ExitStack):
         frame = sys._getframe()
         while frame.f_code.co_filename.startswith(NOT_CALLERS):
             frame = frame.f_back
-        site = f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"
+        site = f"{frame.f_code.co_filename.rpartition('/')[2]}:{frame.f_lineno}"
         if self.is_broken:
             raise RuntimeError("CUDA error: device-side assert triggered")
         if kind in ("sync", "upload"):
@@ -117,7 +117,6 @@ class SimulatedGpu(ExitStack):
         answers |= {
             "empty_cache": None,
             "current_stream": self.stream,
-            "Stream": self.stream,
             "stream": nullcontext(),
         }
         return {name: lambda *_, value=value, **__: value for name, value in answers.items()} | {
@@ -130,8 +129,10 @@ class SimulatedGpu(ExitStack):
             "synchronize": lambda *_: self.note("sync"),
             "is_current_stream_capturing": lambda: self.capturing is not None,
             "graph_pool_handle": Pool,
-            "Event": lambda: Event(self),
-            "CUDAGraph": lambda: Graph(self),
+            # Classes, since libraries name them in annotations.
+            "Event": type("Event", (Event,), {"gpu": self}),
+            "CUDAGraph": type("CUDAGraph", (Graph,), {"gpu": self}),
+            "Stream": type("Stream", (), {"__new__": lambda *_, **__: self.stream}),
             "graph": lambda graph, pool=None, **_: graph.capture(pool or Pool()),
         }
 

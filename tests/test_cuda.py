@@ -24,7 +24,7 @@ BUILDS = [
     "qwen2_audio",
     "glm_ocr",
 ]
-CARDS_AND_DTYPES = [("T4", "float16"), ("T4", "float32"), ("L4", "bfloat16"), ("H100", "float16")]
+CARDS_AND_DTYPES = [("T4", "float16"), ("L4", "float32"), ("H100", "bfloat16")]
 
 
 def eight(build):

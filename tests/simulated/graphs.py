@@ -13,8 +13,9 @@ class Pool:
 
 
 class Graph:
-    def __init__(self, gpu):
-        self.gpu = gpu
+    gpu = None
+
+    def __init__(self):
         self.calls, self.own, self.launches = [], [], 0
 
     @contextmanager

@@ -48,9 +48,8 @@ class Stream:
 
 
 class Event:
-    def __init__(self, gpu):
-        self.gpu = gpu
-        self._recorded = 0
+    gpu = None
+    _recorded = 0
 
     def record(self):
         self._recorded = self.gpu.stream.queued
