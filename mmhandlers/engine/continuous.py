@@ -29,7 +29,7 @@ class ContinuousBatching:
         self.overflow = overflow
         self.arrivals: deque[list[Answer]] = deque()  # any thread may append
         self._in_flight: Readout | None = None
-        self._resumed = self._next_pause = 0.0
+        self._resumed = 0.0  # when the tower's turn began
 
     @property
     def is_busy(self) -> bool:
@@ -91,7 +91,7 @@ class ContinuousBatching:
             return
         self._collect()
         if gives_way:
-            self._resume(0)
+            self._resumed = time.monotonic()
         with pausing(lambda: self._pause(step, gives_way)):
             self.runner.encoder_cache.encode(spans, self.runner.tower)
 
@@ -103,17 +103,13 @@ class ContinuousBatching:
             return
         if step.size > self.scheduler.budgets.shared_prefill_tokens:
             self.runner.catch_up()  # or the whole call would be queued ahead of the others
-        if (began := time.monotonic()) < self._next_pause:
+        if (began := time.monotonic()) < self._resumed + PAUSE_SECONDS:
             return
         until = began + (began - self._resumed)
         while (taken := self._step(paused=step)) and (isinstance(taken, Encode) or time.monotonic() < until):
             pass
-        self._resume(time.monotonic() - until)
-
-    def _resume(self, overrun: float) -> None:
-        """What the others took beyond their turn, the tower has to itself."""
-        self._resumed = time.monotonic() + max(0, overrun)
-        self._next_pause = self._resumed + PAUSE_SECONDS
+        ended = time.monotonic()
+        self._resumed = ended + max(0, ended - until)  # what the others overran, the tower has to itself
 
     def _collect(self) -> None:
         readout, self._in_flight = self._in_flight, None
