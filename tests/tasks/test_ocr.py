@@ -1,4 +1,5 @@
 import io
+from unittest import mock
 
 import jsonschema
 import pytest
@@ -139,6 +140,14 @@ def test_doctags_become_markdown():
 def test_only_a_temperature_makes_it_sample(handler):
     for options in ({"top_p": 1}, {"top_p": 0.9, "top_k": 40}):
         assert handler(GLM)({"inputs": PAGES[0], **options}) == handler(GLM)({"inputs": PAGES[0]})
+
+
+def test_the_pages_of_a_document_are_decoded_together(handler):
+    ocr = handler(GLM, cache_mb=0)
+    runner = ocr._service.engine.batching.runner
+    with mock.patch.object(runner, "decode", wraps=runner.decode) as decode:
+        ocr({"inputs": document(PAGES)})
+    assert max(len(call.args[0]) for call in decode.call_args_list) == 3
 
 
 def test_slow_pages_are_finished_before_all_the_others_are_begun(handler, monkeypatch):
