@@ -4,10 +4,10 @@ import os
 import sys
 from typing import Any, Self
 
+from mmhandlers.checkpoint.placement import empty_gpu_cache, free_unused_memory
 from mmhandlers.errors import InferenceError
 from mmhandlers.failures import CLOSED
 from mmhandlers.media.budget import Budget
-from mmhandlers.models.placement import empty_gpu_cache, free_unused_memory
 from mmhandlers.service import Service
 
 

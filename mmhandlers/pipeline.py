@@ -12,9 +12,9 @@ from mmhandlers.errors import DeadlineError, InputError, LimitError, MMHandlersE
 from mmhandlers.failures import settled
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.loading import SIDE_BY_SIDE, Loader
-from mmhandlers.models.base import Prompt
-from mmhandlers.models.jobs import Generation, Job, Result
 from mmhandlers.payload.request import Item
+from mmhandlers.processing.builder import Prompt
+from mmhandlers.processing.jobs import Generation, Job, Result
 from mmhandlers.progress import Progress
 from mmhandlers.tasks.base import Outcome, Task
 

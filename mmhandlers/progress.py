@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 
-from mmhandlers.models.jobs import Generation, Result
+from mmhandlers.processing.jobs import Generation, Result
 
 
 class Progress:

@@ -12,13 +12,13 @@ import torch
 from mmhandlers.ahead import on_a_passing_thread
 from mmhandlers.backend.connect import connect
 from mmhandlers.backend.engine import RemoteEngine
+from mmhandlers.checkpoint.files import ModelFiles
+from mmhandlers.checkpoint.loading import Checkpoint
+from mmhandlers.checkpoint.placement import choose_placement, free_unused_memory
 from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import InferenceError, MMHandlersError, StartupError
 from mmhandlers.media.budget import Budget
-from mmhandlers.models.files import ModelFiles
-from mmhandlers.models.kinds import LOADERS
-from mmhandlers.models.loading import Checkpoint
-from mmhandlers.models.placement import choose_placement, free_unused_memory
+from mmhandlers.models.registry import LOADERS
 from mmhandlers.payload.request import Item, Request, read_request
 from mmhandlers.pipeline import Run
 from mmhandlers.settings import Settings, load_settings

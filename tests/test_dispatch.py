@@ -9,7 +9,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from mmhandlers import EndpointHandler, StartupError
-from mmhandlers.models.files import ModelFiles
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.settings import load_settings
 from mmhandlers.tasks.choice import choose_task_and_weights
 from tests.inputs import edit_json, picture

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from mmhandlers import DeadlineError, InputError, LimitError
-from mmhandlers.models.control_tokens import ControlTokens
+from mmhandlers.processing.control_tokens import ControlTokens
 from tests.inputs import b64, image_part, one_request, picture, saved, user
 from tests.spy import inputs_for
 

@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 import mmhandlers
 from mmhandlers import EndpointHandler, StartupError
-from mmhandlers.models import placement
+from mmhandlers.checkpoint import placement
 from mmhandlers.settings import load_settings
 from tests import recipes
 from tests.inputs import content_of, edit_json, one_request

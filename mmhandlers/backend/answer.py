@@ -10,8 +10,8 @@ from typing import Any
 from mmhandlers.backend.client import NOT_OPENAI, SEE_ITS_LOG
 from mmhandlers.engine.stopping import CHECK_EVERY, before_stop, ending_warnings, is_looping, settled_part
 from mmhandlers.errors import InferenceError
-from mmhandlers.models.base import Model, Prompt
-from mmhandlers.models.jobs import FinishReason, Generation, Sampling
+from mmhandlers.processing.builder import Model, Prompt
+from mmhandlers.processing.jobs import FinishReason, Generation, Sampling
 
 
 class Answer:

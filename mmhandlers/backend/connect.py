@@ -7,10 +7,10 @@ from typing import Any
 from mmhandlers.backend.client import Client
 from mmhandlers.backend.engine import RemoteEngine
 from mmhandlers.backend.models import RemoteAudio, RemoteVision, Weightless
+from mmhandlers.checkpoint.files import ModelFiles
+from mmhandlers.checkpoint.placement import choose_placement
 from mmhandlers.errors import MMHandlersError, StartupError
-from mmhandlers.models.base import Model
-from mmhandlers.models.files import ModelFiles
-from mmhandlers.models.placement import choose_placement
+from mmhandlers.processing.builder import Model
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task
 

@@ -12,8 +12,8 @@ from mmhandlers.backend.answer import Answer
 from mmhandlers.backend.client import Client, TooLong
 from mmhandlers.errors import InferenceError, MMHandlersError
 from mmhandlers.failures import CLOSED, own_error
-from mmhandlers.models.base import Model, Prompt
-from mmhandlers.models.jobs import Generation, Result, Sampling
+from mmhandlers.processing.builder import Model, Prompt
+from mmhandlers.processing.jobs import Generation, Result, Sampling
 from mmhandlers.settings import MB, Settings
 
 MOST_CONNECTIONS = 256

@@ -12,15 +12,15 @@ import soundfile
 import transformers
 from PIL import Image
 
+from mmhandlers.checkpoint.loading import Checkpoint, loading
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Message, Messages, Picture, Sizing, Text
-from mmhandlers.models.audio import QwenAudio
-from mmhandlers.models.base import Prompt
-from mmhandlers.models.chat import ChatWriter
-from mmhandlers.models.loading import Checkpoint, loading
-from mmhandlers.models.sizing import TileSizer
-from mmhandlers.models.vision_language import VisionLanguageModel
-from mmhandlers.models.visuals import Visuals
+from mmhandlers.processing.audio import QwenAudio
+from mmhandlers.processing.builder import Prompt
+from mmhandlers.processing.chat import ChatWriter
+from mmhandlers.processing.sizing import TileSizer
+from mmhandlers.processing.vision_language import VisionLanguageModel
+from mmhandlers.processing.visuals import Visuals
 
 
 @dataclass(frozen=True, kw_only=True)

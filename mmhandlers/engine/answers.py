@@ -11,8 +11,8 @@ from mmhandlers.engine.detokenizer import Detokenizer
 from mmhandlers.engine.sequence import CheckWanted, MediumSpan, Sequence
 from mmhandlers.engine.stopping import before_stop, ending_warnings, is_looping, settled_part
 from mmhandlers.errors import InferenceError
-from mmhandlers.models.base import Model, Prompt
-from mmhandlers.models.jobs import COLDEST, Embedding, FinishReason, Generation
+from mmhandlers.processing.builder import Model, Prompt
+from mmhandlers.processing.jobs import COLDEST, Embedding, FinishReason, Generation
 
 if TYPE_CHECKING:
     from mmhandlers.engine.model_runner import ModelRunner

@@ -7,7 +7,7 @@ import torch
 from mmhandlers.cache import ByteCache
 from mmhandlers.engine.generate import shape_of
 from mmhandlers.engine.sequence import MediumSpan
-from mmhandlers.models.layout import Medium
+from mmhandlers.processing.positions import Medium
 
 Tower = Callable[[list[Medium]], Sequence[torch.Tensor]]  # [1 + depth, tokens, width] for each medium
 

@@ -11,6 +11,7 @@ from weakref import WeakSet
 
 import torch
 
+from mmhandlers.checkpoint.placement import empty_gpu_cache
 from mmhandlers.engine.answers import Answer, answer_for
 from mmhandlers.engine.cpu.fp16_linear import WeightPacker
 from mmhandlers.engine.faults import DeviceLost
@@ -19,9 +20,8 @@ from mmhandlers.engine.startup.batching import start_batching
 from mmhandlers.engine.startup.probes import Batching
 from mmhandlers.errors import InferenceError, StartupError
 from mmhandlers.failures import CLOSED
-from mmhandlers.models.base import Model, Prompt
-from mmhandlers.models.jobs import Result
-from mmhandlers.models.placement import empty_gpu_cache
+from mmhandlers.processing.builder import Model, Prompt
+from mmhandlers.processing.jobs import Result
 from mmhandlers.settings import MB, Settings
 
 logger = logging.getLogger(__name__)

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from mmhandlers.checkpoint.placement import problem_with
 from mmhandlers.errors import MMHandlersError
 from mmhandlers.failures import settled
-from mmhandlers.models.placement import problem_with
 
 
 class DeviceLost(BaseException):

@@ -9,7 +9,7 @@ from torch.nn.functional import linear
 from mmhandlers.engine.attention.paged import PagedPlan
 from mmhandlers.engine.kernels.table import Kernels
 from mmhandlers.engine.layer_parts import LayerParts
-from mmhandlers.models.decoder import Decoder
+from mmhandlers.network.decoder import Decoder
 
 Projection = list[tuple[torch.Tensor, torch.Tensor | None]]  # weights and biases that read the same input
 

@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from transformers import LogitsProcessor, LogitsProcessorList, StoppingCriteria, StoppingCriteriaList
 
+from mmhandlers.checkpoint.placement import empty_gpu_cache
 from mmhandlers.engine.answers import Answer, TextAnswer
 from mmhandlers.engine.faults import diagnose
 from mmhandlers.engine.pauses import Abandoned, pausing
@@ -15,8 +16,7 @@ from mmhandlers.engine.sampler import Sampler, SerialSampler
 from mmhandlers.engine.steps import Backoff
 from mmhandlers.errors import MMHandlersError
 from mmhandlers.failures import OutOfMemory, settled
-from mmhandlers.models.base import Inputs, Model
-from mmhandlers.models.placement import empty_gpu_cache
+from mmhandlers.processing.builder import Inputs, Model
 
 logger = logging.getLogger(__name__)
 

@@ -16,8 +16,8 @@ from mmhandlers.engine.sampler import Sampler, SerialSampler
 from mmhandlers.engine.sequence import Chunk
 from mmhandlers.engine.steps import Decode, Forward
 from mmhandlers.engine.transfers import Download, Transfers
-from mmhandlers.models.base import Model
-from mmhandlers.models.layout import Medium
+from mmhandlers.processing.builder import Model
+from mmhandlers.processing.positions import Medium
 
 
 @dataclass(frozen=True)

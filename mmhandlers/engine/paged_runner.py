@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from mmhandlers.checkpoint.placement import empty_gpu_cache
 from mmhandlers.engine.attention.paged import PagedDecode, PagedPrefill
 from mmhandlers.engine.batched_sampler import BatchedSampler
 from mmhandlers.engine.cuda_graph import DecodeGraphs, Shape
@@ -16,9 +17,8 @@ from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.packed_tower import packed_features
 from mmhandlers.engine.prefix_cache import PAGE
 from mmhandlers.engine.sequence import Chunk
-from mmhandlers.models.base import Model
-from mmhandlers.models.layout import Medium
-from mmhandlers.models.placement import empty_gpu_cache
+from mmhandlers.processing.builder import Model
+from mmhandlers.processing.positions import Medium
 
 ON_DEVICE = -1  # in place of a token that the host has not read yet
 FIELDS = 6  # of a row: its token, seat, position, slot, length, and where its pages begin

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mmhandlers.models.base import Model
-from mmhandlers.models.jobs import FinishReason
+from mmhandlers.processing.builder import Model
+from mmhandlers.processing.jobs import FinishReason
 
 CHECK_EVERY = 32  # tokens
 LONGEST_UNIT = 400  # tokens

@@ -6,15 +6,15 @@ import torch
 import transformers
 from PIL import Image
 
+from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.errors import InputError, LimitError
 from mmhandlers.media.loading import Intake
 from mmhandlers.media.parts import Message, Picture, Text, Video, parts_of
-from mmhandlers.models import frames
-from mmhandlers.models.base import TEXT_SLICE, Inputs, Model, Prompt
-from mmhandlers.models.jobs import Embed, Job
-from mmhandlers.models.loading import Checkpoint
-from mmhandlers.models.sizing import Sizer
-from mmhandlers.models.visuals import VisualFitter
+from mmhandlers.processing import frames
+from mmhandlers.processing.builder import TEXT_SLICE, Inputs, Model, Prompt
+from mmhandlers.processing.jobs import Embed, Job
+from mmhandlers.processing.sizing import Sizer
+from mmhandlers.processing.visuals import VisualFitter
 
 TEXT_INPUTS = ("input_ids", "attention_mask")
 

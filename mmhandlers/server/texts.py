@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from mmhandlers.media.parts import Picture, parts_of
-from mmhandlers.models.reading import doctags_to_markdown
 from mmhandlers.payload.request import Item
+from mmhandlers.processing.reading import doctags_to_markdown
 from mmhandlers.tasks.audio_chat import AudioTask
 from mmhandlers.tasks.base import Task
 from mmhandlers.tasks.chat import ChatTask

@@ -1,9 +1,9 @@
 """The task interface: everything that a task of your own needs. See docs/writing-a-task.md."""
 
 from mmhandlers.media.parts import Audio, Message, Picture, Text, Video, parts_of, replace_parts
-from mmhandlers.models.jobs import Embed, Embedding, Generate, Generation, Sampling
 from mmhandlers.payload.options import GenerationOptions, Options
 from mmhandlers.payload.request import Item
+from mmhandlers.processing.jobs import Embed, Embedding, Generate, Generation, Sampling
 from mmhandlers.tasks.base import Task, sampling_from
 
 __all__ = [

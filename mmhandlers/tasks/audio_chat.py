@@ -7,9 +7,9 @@ from typing import Any
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Audio, Message, Messages, Text, parts_of, replace_parts
 from mmhandlers.media.pauses import is_silence
-from mmhandlers.models.jobs import Generate, Generation
 from mmhandlers.payload.options import GenerationOptions, NonNegative, Positive, Words
 from mmhandlers.payload.request import Dialect, Item, Request
+from mmhandlers.processing.jobs import Generate, Generation
 from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from, with_system
 
 PROMPT = "Analyze this music audio."

@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 
 from mmhandlers.errors import InputError, MMHandlersError
 from mmhandlers.media.parts import Message, Messages, Text
-from mmhandlers.models.jobs import Job, Sampling
-from mmhandlers.models.kinds import ModelKind
+from mmhandlers.models.registry import ModelKind
 from mmhandlers.payload.options import GenerationOptions, Options
 from mmhandlers.payload.request import Dialect, Item, Request
+from mmhandlers.processing.jobs import Job, Sampling
 from mmhandlers.settings import Settings
 
 Outcome = dict[str, Any] | MMHandlersError

@@ -5,9 +5,9 @@ from typing import Any
 
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Message, Text, Video
-from mmhandlers.models.jobs import Generate, Generation
 from mmhandlers.payload.options import GenerationOptions
 from mmhandlers.payload.request import Dialect, Item, Request
+from mmhandlers.processing.jobs import Generate, Generation
 from mmhandlers.tasks.base import Outcome, Task, listed_if_bare, sampling_from, with_system
 
 MAX_NEW_TOKENS = 128

@@ -8,13 +8,13 @@ from huggingface_hub import HfApi, try_to_load_from_cache
 from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from mmhandlers.checkpoint.files import INDEX_FILE, ModelFiles, holds_weights
+from mmhandlers.checkpoint.loading import loading
 from mmhandlers.errors import StartupError
 from mmhandlers.models.dual_encoder import is_dual_encoder
-from mmhandlers.models.files import INDEX_FILE, ModelFiles, holds_weights
 from mmhandlers.models.laguna.spec import SPEC_FILE, holds_checkpoint
-from mmhandlers.models.last_token import is_reranker
-from mmhandlers.models.loading import loading
-from mmhandlers.models.reading import DOCTAGS_OPENING
+from mmhandlers.processing.last_token import is_reranker
+from mmhandlers.processing.reading import DOCTAGS_OPENING
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task
 from mmhandlers.tasks.registry import find_task, task_names

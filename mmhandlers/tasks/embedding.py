@@ -10,13 +10,13 @@ from typing import Any, Literal
 
 import numpy as np
 
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Message, Messages, Text, parts_of
-from mmhandlers.models.files import ModelFiles
-from mmhandlers.models.jobs import Embed, Embedding
 from mmhandlers.payload.limits import check_item_count
 from mmhandlers.payload.options import Count, Options, Words
 from mmhandlers.payload.request import Dialect, Item, Request
+from mmhandlers.processing.jobs import Embed, Embedding
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Outcome, Task, raised, with_system
 from mmhandlers.tasks.embedding_recipes import RECIPES, judging

@@ -18,10 +18,10 @@ from mmhandlers.errors import (
     StartupError,
 )
 from mmhandlers.media.parts import Message, Messages, Picture, Text, Video, parts_of, replace_parts
-from mmhandlers.models.jobs import Generate, Generation
-from mmhandlers.models.reading import doctags_to_markdown
 from mmhandlers.payload.options import FROM_JSON, GenerationOptions
 from mmhandlers.payload.request import Dialect, Item, Request
+from mmhandlers.processing.jobs import Generate, Generation
+from mmhandlers.processing.reading import doctags_to_markdown
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from, with_system
 

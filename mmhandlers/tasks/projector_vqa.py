@@ -7,10 +7,10 @@ from pydantic import field_validator
 
 from mmhandlers.errors import InputError, StartupError
 from mmhandlers.media.parts import Message, Picture, Text, parts_of
-from mmhandlers.models.jobs import Generate, Generation
 from mmhandlers.models.laguna.spec import variable
 from mmhandlers.payload.options import GenerationOptions, Words
 from mmhandlers.payload.request import Dialect, Item, Request
+from mmhandlers.processing.jobs import Generate, Generation
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Outcome, Task, listed_if_bare, sampling_from
 

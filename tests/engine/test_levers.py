@@ -10,7 +10,7 @@ from mmhandlers import EndpointHandler
 from mmhandlers.engine import layer_parts
 from mmhandlers.engine.cpu import attention, fused_layer
 from mmhandlers.engine.cpu.kv_cache import ContiguousKVCache
-from mmhandlers.models.decoder import Decoder
+from mmhandlers.network.decoder import Decoder
 from tests.engine.builds import BUILDS, PLAIN, is_fast, layers_of
 from tests.engine.traffic import assert_same_results, traffic
 from tests.inputs import (

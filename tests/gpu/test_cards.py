@@ -12,11 +12,11 @@ import torch
 
 from benchmarks import gpu_counts
 from mmhandlers import EndpointHandler, InferenceError, StartupError
+from mmhandlers.checkpoint import loading
 from mmhandlers.cli.serve import EXTRA
 from mmhandlers.engine import engine
 from mmhandlers.engine.kernels import paged
 from mmhandlers.engine.startup import memory
-from mmhandlers.models import loading
 from mmhandlers.settings import Settings
 from tests.gpu.helpers import LEVERS, levers_of, levers_on
 from tests.inputs import content_of, one_request

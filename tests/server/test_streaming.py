@@ -4,8 +4,8 @@ from concurrent.futures import Future
 import pytest
 
 from mmhandlers.errors import InferenceError
-from mmhandlers.models.jobs import Generation
-from mmhandlers.models.reading import DOCTAGS
+from mmhandlers.processing.jobs import Generation
+from mmhandlers.processing.reading import DOCTAGS
 from mmhandlers.service import Service
 from mmhandlers.tasks.chat import ChatTask
 from tests.backend.stand_in import says, stand_in

@@ -7,7 +7,7 @@ from PIL import Image
 
 from mmhandlers.engine.answers import TextAnswer
 from mmhandlers.media.budget import Budget
-from mmhandlers.models.reading import doctags_to_markdown
+from mmhandlers.processing.reading import doctags_to_markdown
 from tests import recipes
 from tests.inputs import b64, document, picture, saved, user
 from tests.spy import assert_same_inputs, inputs_for, prompts_for, text_for

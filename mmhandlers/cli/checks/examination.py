@@ -8,6 +8,7 @@ from pathlib import Path
 from packaging.version import Version
 from transformers.utils import logging as transformers_logging
 
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.cli.checks.code import check_code
 from mmhandlers.cli.checks.memory import needed_gb, smallest_gpu, weights_gb
 from mmhandlers.cli.checks.model import ModelCheck, Network
@@ -23,7 +24,6 @@ from mmhandlers.cli.dropin.configuration import (
 )
 from mmhandlers.cli.dropin.needs import requirements_for
 from mmhandlers.errors import StartupError
-from mmhandlers.models.files import ModelFiles
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task
 

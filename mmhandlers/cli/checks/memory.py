@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from mmhandlers.models.loading import BYTES_PER_WEIGHT, WEIGHTS_SHARE_OF_GPU
+from mmhandlers.checkpoint.loading import BYTES_PER_WEIGHT, WEIGHTS_SHARE_OF_GPU
 from mmhandlers.settings import Settings
 
 GB = 1e9

@@ -11,16 +11,16 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from mmhandlers.checkpoint.files import ModelFiles
+from mmhandlers.checkpoint.loading import NOT_QUANTIZED, PROCESSOR_FILES, Checkpoint, loading
+from mmhandlers.checkpoint.placement import Placement
 from mmhandlers.cli.checks.report import Report
 from mmhandlers.cli.checks.weights import outline, read_shapes
 from mmhandlers.errors import StartupError
-from mmhandlers.models.chat import ChatWriter
 from mmhandlers.models.dual_encoder import is_dual_encoder
-from mmhandlers.models.files import ModelFiles
 from mmhandlers.models.laguna.projectors import load_projector
 from mmhandlers.models.laguna.spec import WEIGHTS_FILE, find_checkpoint, read_spec
-from mmhandlers.models.loading import NOT_QUANTIZED, PROCESSOR_FILES, Checkpoint, loading
-from mmhandlers.models.placement import Placement
+from mmhandlers.processing.chat import ChatWriter
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task
 

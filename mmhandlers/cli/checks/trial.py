@@ -14,10 +14,10 @@ import numpy as np
 import soundfile
 from PIL import Image
 
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.cli.checks.report import Report
 from mmhandlers.cli.dropin.configuration import SECRETS, local_variables
-from mmhandlers.models.files import ModelFiles
-from mmhandlers.models.last_token import is_reranker
+from mmhandlers.processing.last_token import is_reranker
 from mmhandlers.settings import PREFIX, Settings
 from mmhandlers.tasks.base import Task
 

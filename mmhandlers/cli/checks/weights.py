@@ -7,9 +7,9 @@ import torch
 from huggingface_hub import HfApi
 from safetensors import SafetensorError, safe_open
 
+from mmhandlers.checkpoint.files import INDEX_FILE, ModelFiles
+from mmhandlers.checkpoint.loading import loading, refuse_missing
 from mmhandlers.errors import StartupError
-from mmhandlers.models.files import INDEX_FILE, ModelFiles
-from mmhandlers.models.loading import loading, refuse_missing
 
 Shapes = dict[str, list[int]]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.errors import StartupError
-from mmhandlers.models.files import ModelFiles
 from mmhandlers.settings import PREFIX, SETTINGS_FILE, UNPREFIXED, Settings, load_settings, read_settings_file
 from mmhandlers.tasks.base import Task
 from mmhandlers.tasks.choice import choose_task_and_weights

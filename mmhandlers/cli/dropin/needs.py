@@ -2,10 +2,10 @@
 
 from itertools import groupby
 
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.cli.dropin.originals import REQUIREMENTS, top_file
 from mmhandlers.errors import StartupError
-from mmhandlers.models.files import ModelFiles
-from mmhandlers.models.reading import DOCTAGS_OPENING
+from mmhandlers.processing.reading import DOCTAGS_OPENING
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task
 from mmhandlers.tasks.ocr import OcrTask

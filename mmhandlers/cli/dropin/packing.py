@@ -18,7 +18,7 @@ from mmhandlers.cli.dropin.manifest import (
 from mmhandlers.cli.dropin.needs import requirements_for
 from mmhandlers.cli.dropin.originals import HANDLER, PACKAGE, REQUIREMENTS, package_files, top_file
 from mmhandlers.errors import InputError, StartupError
-from mmhandlers.models.last_token import is_reranker
+from mmhandlers.processing.last_token import is_reranker
 from mmhandlers.settings import SETTINGS_FILE
 from mmhandlers.tasks.choice import UndecidedTask
 from mmhandlers.tasks.registry import BUILT_IN, task_names

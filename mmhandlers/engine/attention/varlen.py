@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from mmhandlers.models.placement import has_flash_attention
+from mmhandlers.checkpoint.placement import has_flash_attention
 
 LARGEST_SCORES = 2**24  # queries times keys in one call of the twin, which may have to hold them
 NO_MASK, CAUSAL_FROM_LAST_KEY = 0, 2

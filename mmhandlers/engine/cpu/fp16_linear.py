@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
-from mmhandlers.models.decoder import fits
+from mmhandlers.network.decoder import fits
 from mmhandlers.settings import Settings
 
 logger = logging.getLogger(__name__)

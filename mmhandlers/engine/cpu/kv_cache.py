@@ -6,7 +6,7 @@ import torch
 
 from mmhandlers.engine.cpu.prefix_tree import TOKEN_AXIS, PrefixTree
 from mmhandlers.engine.sequence import Sequence
-from mmhandlers.models.decoder import Decoder
+from mmhandlers.network.decoder import Decoder
 
 BLOCK = 256  # tokens; lengths are rounded up to it, so that shapes change seldom
 GROWTH = 1.25

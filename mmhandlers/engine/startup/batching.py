@@ -8,6 +8,7 @@ from functools import cache
 import torch
 
 from mmhandlers.cache import cache_bytes
+from mmhandlers.checkpoint.placement import has_flash_attention
 from mmhandlers.engine.attention.sdpa import PAUSING, REPEATING, replace_sdpa
 from mmhandlers.engine.batched_sampler import BatchedSampler
 from mmhandlers.engine.continuous import ContinuousBatching
@@ -24,10 +25,9 @@ from mmhandlers.engine.startup.shadows import check_sampler
 from mmhandlers.engine.startup.trial import passes
 from mmhandlers.engine.steps import Budgets
 from mmhandlers.engine.transfers import Transfers
-from mmhandlers.models.base import Model
-from mmhandlers.models.decoder import fits
-from mmhandlers.models.jobs import Generate
-from mmhandlers.models.placement import has_flash_attention
+from mmhandlers.network.decoder import fits
+from mmhandlers.processing.builder import Model
+from mmhandlers.processing.jobs import Generate
 from mmhandlers.settings import MB, Settings
 
 logger = logging.getLogger(__name__)

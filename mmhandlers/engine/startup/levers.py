@@ -9,6 +9,7 @@ from typing import get_args
 import torch
 
 from mmhandlers.cache import cache_bytes
+from mmhandlers.checkpoint.placement import free_on_gpu
 from mmhandlers.engine.attention.varlen import builtin_attention
 from mmhandlers.engine.batched_sampler import BatchedSampler
 from mmhandlers.engine.continuous import ContinuousBatching
@@ -28,8 +29,7 @@ from mmhandlers.engine.startup.probes import Differs, Probes, compare, replaced,
 from mmhandlers.engine.startup.shadows import Shadows, check_sampler, check_tower
 from mmhandlers.engine.startup.trial import passes
 from mmhandlers.engine.transfers import PinnedTransfers
-from mmhandlers.models.base import Model
-from mmhandlers.models.placement import free_on_gpu
+from mmhandlers.processing.builder import Model
 from mmhandlers.settings import MB, Lever, Settings
 
 logger = logging.getLogger(__name__)

@@ -1,9 +1,9 @@
 """How much of a GPU the pool of pages takes."""
 
+from mmhandlers.checkpoint.placement import empty_gpu_cache, free_on_gpu
 from mmhandlers.engine.kv_cache import pages_for
 from mmhandlers.engine.paged_runner import PagedRunner
 from mmhandlers.engine.prefix_cache import PAGE
-from mmhandlers.models.placement import empty_gpu_cache, free_on_gpu
 from mmhandlers.settings import MB, Settings
 
 # Of what is free. The rest is for the passes themselves, for features, and for another model on the card.

@@ -13,7 +13,7 @@ from mmhandlers.engine.answers import Answer, TextAnswer, answer_for
 from mmhandlers.engine.continuous import ContinuousBatching
 from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.media.parts import Message, Part, Picture, Sizing, Text, parts_of
-from mmhandlers.models.base import Model, Prompt
+from mmhandlers.processing.builder import Model, Prompt
 
 Batching = ContinuousBatching | PaddedBatching
 

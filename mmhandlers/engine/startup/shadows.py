@@ -18,7 +18,7 @@ from mmhandlers.engine.paged_runner import PagedRunner
 from mmhandlers.engine.sampler import SerialSampler
 from mmhandlers.engine.sequence import Chunk
 from mmhandlers.engine.startup.probes import TIGHT, Differs, Probes, always_wanted, compare, replaced
-from mmhandlers.models.base import Model, Prompt
+from mmhandlers.processing.builder import Model, Prompt
 
 SAMPLINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},

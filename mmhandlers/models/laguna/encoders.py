@@ -5,9 +5,9 @@ import torch
 import transformers
 from PIL import Image
 
-from mmhandlers.models.base import Inputs
+from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.models.laguna.tiles import Tile
-from mmhandlers.models.loading import Checkpoint
+from mmhandlers.processing.builder import Inputs
 
 
 class PixelStatistics:

@@ -11,22 +11,22 @@ import transformers
 from huggingface_hub import snapshot_download
 from PIL import Image
 
+from mmhandlers.checkpoint.files import ModelFiles
+from mmhandlers.checkpoint.loading import Checkpoint, apply_adapter, loading
+from mmhandlers.checkpoint.placement import Placement, choose_device, choose_placement
 from mmhandlers.errors import InputError, StartupError
 from mmhandlers.media.loading import Intake
 from mmhandlers.media.parts import Message, Picture, Text, naming, parts_of
-from mmhandlers.models.base import Inputs, Model, Prompt
-from mmhandlers.models.control_tokens import ControlTokens
-from mmhandlers.models.decoder import Decoder
-from mmhandlers.models.files import ModelFiles
-from mmhandlers.models.jobs import Generate, Job, Sampling
 from mmhandlers.models.laguna.encoders import PixelStatistics, VisionTower
 from mmhandlers.models.laguna.projectors import load_projector
 from mmhandlers.models.laguna.spec import WEIGHTS_FILE, Spec, find_checkpoint, read_spec, variable
 from mmhandlers.models.laguna.tiles import LONGEST_GRID_SIDE, cut_tiles
-from mmhandlers.models.layout import Medium
-from mmhandlers.models.loading import Checkpoint, apply_adapter, loading
-from mmhandlers.models.placement import Placement, choose_device, choose_placement
-from mmhandlers.models.sizing import pad_to, shrink
+from mmhandlers.network.decoder import Decoder
+from mmhandlers.processing.builder import Inputs, Model, Prompt
+from mmhandlers.processing.control_tokens import ControlTokens
+from mmhandlers.processing.jobs import Generate, Job, Sampling
+from mmhandlers.processing.positions import Medium
+from mmhandlers.processing.sizing import pad_to, shrink
 
 logger = logging.getLogger(__name__)
 

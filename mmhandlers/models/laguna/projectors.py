@@ -5,8 +5,8 @@ from pathlib import Path
 import torch
 from torch import nn
 
+from mmhandlers.checkpoint.loading import loading
 from mmhandlers.models.laguna.spec import Spec
-from mmhandlers.models.loading import loading
 
 
 class Resampler(nn.Module):

@@ -6,8 +6,8 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, PositiveInt, ValidationError
 
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.errors import StartupError
-from mmhandlers.models.files import ModelFiles
 
 WEIGHTS_FILE = "projector.pt"
 SPEC_FILE = "projector_spec.json"

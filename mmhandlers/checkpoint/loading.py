@@ -9,9 +9,9 @@ from typing import Any
 import torch
 import transformers
 
+from mmhandlers.checkpoint.files import ModelFiles
+from mmhandlers.checkpoint.placement import Placement
 from mmhandlers.errors import MMHandlersError, StartupError
-from mmhandlers.models.files import ModelFiles
-from mmhandlers.models.placement import Placement
 from mmhandlers.settings import MB, Settings
 
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")

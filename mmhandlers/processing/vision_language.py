@@ -6,6 +6,7 @@ from typing import Any
 import transformers
 from PIL import Image
 
+from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.errors import StartupError
 from mmhandlers.media.loading import Intake
 from mmhandlers.media.parts import (
@@ -19,13 +20,12 @@ from mmhandlers.media.parts import (
     parts_of,
     replace_parts,
 )
-from mmhandlers.models import frames, reading
-from mmhandlers.models.base import ANSWER_SHARE, Inputs, Model, Prompt
-from mmhandlers.models.chat import ChatWriter
-from mmhandlers.models.jobs import Generate, Job, Sampling
-from mmhandlers.models.loading import Checkpoint
-from mmhandlers.models.sizing import GridSizer, QwenSizer, choose_sizer
-from mmhandlers.models.visuals import VisualFitter, Visuals
+from mmhandlers.processing import frames, reading
+from mmhandlers.processing.builder import ANSWER_SHARE, Inputs, Model, Prompt
+from mmhandlers.processing.chat import ChatWriter
+from mmhandlers.processing.jobs import Generate, Job, Sampling
+from mmhandlers.processing.sizing import GridSizer, QwenSizer, choose_sizer
+from mmhandlers.processing.visuals import VisualFitter, Visuals
 
 
 class VisionLanguageModel(Model):

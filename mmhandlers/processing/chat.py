@@ -6,7 +6,7 @@ from jinja2 import TemplateError
 
 from mmhandlers.errors import InputError, StartupError
 from mmhandlers.media.parts import Audio, Message, Messages, Part, Picture, Text, Video, parts_of
-from mmhandlers.models.control_tokens import ControlTokens
+from mmhandlers.processing.control_tokens import ControlTokens
 
 KINDS: dict[Any, str] = {Picture: "image", Video: "video", Audio: "audio"}
 

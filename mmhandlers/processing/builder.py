@@ -10,10 +10,10 @@ import torch
 
 from mmhandlers.errors import LimitError
 from mmhandlers.media.loading import Intake
-from mmhandlers.models.decoder import Decoder
-from mmhandlers.models.grammar import Grammar, GrammarCompiler
-from mmhandlers.models.jobs import COLDEST, Embed, Generate, Job, Sampling
-from mmhandlers.models.layout import Layout
+from mmhandlers.network.decoder import Decoder
+from mmhandlers.processing.grammar import Grammar, GrammarCompiler
+from mmhandlers.processing.jobs import COLDEST, Embed, Generate, Job, Sampling
+from mmhandlers.processing.positions import Layout
 
 Inputs = dict[str, Any]  # a processor's output; every tensor's first axis can be concatenated
 ANSWER_SHARE = 4  # media leave room for the answer, up to a quarter of the context

@@ -17,7 +17,7 @@ from transformers.video_utils import VideoMetadata
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Part, Picture, Sizing, Text, Video, naming
 from mmhandlers.media.video import VideoFile
-from mmhandlers.models.sizing import Size, pad_strip, shrink, snap, snap_sized
+from mmhandlers.processing.sizing import Size, pad_strip, shrink, snap, snap_sized
 
 # For a model that is shown a video as a row of images.
 STILLS = Sizing(fps=1, min_frames=2, max_frames=16, max_pixels=512 * 512)

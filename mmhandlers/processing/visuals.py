@@ -10,8 +10,8 @@ from mmhandlers.ahead import map_ahead
 from mmhandlers.cache import ByteCache, cache_bytes
 from mmhandlers.errors import LimitError
 from mmhandlers.media.parts import Picture, Sizing, naming
-from mmhandlers.models.frames import TOKENS_AROUND_A_PAIR, QwenClip
-from mmhandlers.models.sizing import Sizer
+from mmhandlers.processing.frames import TOKENS_AROUND_A_PAIR, QwenClip
+from mmhandlers.processing.sizing import Sizer
 from mmhandlers.settings import Settings
 
 DECODERS = 4

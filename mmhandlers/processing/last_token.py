@@ -8,12 +8,12 @@ import torch
 import transformers
 from safetensors import safe_open
 
+from mmhandlers.checkpoint.files import ModelFiles
+from mmhandlers.checkpoint.loading import Checkpoint, loading
 from mmhandlers.media.parts import Messages, Picture, Text, Video, parts_of, replace_parts
-from mmhandlers.models.base import Inputs, Prompt
-from mmhandlers.models.files import ModelFiles
-from mmhandlers.models.jobs import Embed, Job
-from mmhandlers.models.loading import Checkpoint, loading
-from mmhandlers.models.vision_language import VisionLanguageModel
+from mmhandlers.processing.builder import Inputs, Prompt
+from mmhandlers.processing.jobs import Embed, Job
+from mmhandlers.processing.vision_language import VisionLanguageModel
 
 # ChatML. A reranker's own template may instead expect the roles "query" and "document".
 JUDGING_TEMPLATE = (

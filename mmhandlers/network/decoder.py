@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from mmhandlers.models.layout import Layout, Medium, split_media
+from mmhandlers.processing.positions import Layout, Medium, split_media
 
 # Tested to be plain causal decoders whose media are just input embeddings. Others take the plain path.
 FITTING_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm_ocr", "idefics3", "qwen2_audio", "llama")

@@ -8,14 +8,14 @@ import numpy as np
 import transformers
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 
+from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.errors import InputError, LimitError, StartupError
 from mmhandlers.media.loading import Intake
 from mmhandlers.media.parts import Audio, Message, Messages, Part, Text, parts_of, replace_parts
 from mmhandlers.media.pauses import cut_at_pauses
-from mmhandlers.models.base import ANSWER_SHARE, Inputs, Model, Prompt
-from mmhandlers.models.chat import ChatWriter
-from mmhandlers.models.jobs import Generate, Job, Sampling
-from mmhandlers.models.loading import Checkpoint
+from mmhandlers.processing.builder import ANSWER_SHARE, Inputs, Model, Prompt
+from mmhandlers.processing.chat import ChatWriter
+from mmhandlers.processing.jobs import Generate, Job, Sampling
 
 QWEN_TOKENS_PER_SECOND = 25
 QWEN_TOKENS_PER_CLIP = 16  # at most, for its label and the tokens that open and close it

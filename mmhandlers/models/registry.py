@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import Literal
 
-from mmhandlers.models.audio import load_audio_model
-from mmhandlers.models.base import Model
+from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.models.dual_encoder import DualEncoder, is_dual_encoder
 from mmhandlers.models.laguna.model import LagunaVision
-from mmhandlers.models.last_token import LastTokenEmbedder, Reranker, is_reranker
-from mmhandlers.models.loading import Checkpoint
-from mmhandlers.models.vision_language import VisionLanguageModel
+from mmhandlers.processing.audio import load_audio_model
+from mmhandlers.processing.builder import Model
+from mmhandlers.processing.last_token import LastTokenEmbedder, Reranker, is_reranker
+from mmhandlers.processing.vision_language import VisionLanguageModel
 
 ModelKind = Literal["vision", "embedding", "audio", "projector"]
 

@@ -1,0 +1,1 @@
+"""Find a model's files, choose its device and dtype, and load it strictly."""

@@ -1,0 +1,1 @@
+"""Prompt building that families share. Nothing here touches a network's weights."""
