@@ -13,7 +13,7 @@ from mmhandlers.errors import (
     MMHandlersError,
     StartupError,
 )
-from mmhandlers.stack import check_stack
+from mmhandlers.hostcompat.stack import check_stack
 
 if TYPE_CHECKING:
     from mmhandlers.endpoint import EndpointHandler

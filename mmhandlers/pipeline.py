@@ -7,16 +7,16 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from mmhandlers.ahead import map_ahead, on_a_passing_thread
 from mmhandlers.errors import DeadlineError, InputError, LimitError, MMHandlersError
 from mmhandlers.failures import settled
+from mmhandlers.media.ahead import map_ahead, on_a_passing_thread
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.loading import SIDE_BY_SIDE, Loader
 from mmhandlers.payload.request import Item
 from mmhandlers.processing.builder import Prompt
 from mmhandlers.processing.jobs import Generation, Job, Result
-from mmhandlers.progress import Progress
 from mmhandlers.tasks.base import Outcome, Task
+from mmhandlers.tasks.progress import Progress
 
 ENCODERS = 2
 

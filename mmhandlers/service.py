@@ -9,18 +9,18 @@ from typing import Any
 
 import torch
 
-from mmhandlers.ahead import on_a_passing_thread
-from mmhandlers.backend.connect import connect
-from mmhandlers.backend.engine import RemoteEngine
 from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.checkpoint.placement import choose_placement, free_unused_memory
 from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import InferenceError, MMHandlersError, StartupError
+from mmhandlers.media.ahead import on_a_passing_thread
 from mmhandlers.media.budget import Budget
 from mmhandlers.models.registry import LOADERS
 from mmhandlers.payload.request import Item, Request, read_request
 from mmhandlers.pipeline import Run
+from mmhandlers.remote.connect import connect
+from mmhandlers.remote.engine import RemoteEngine
 from mmhandlers.settings import Settings, load_settings
 from mmhandlers.tasks.base import Outcome, Task
 from mmhandlers.tasks.choice import choose_task_and_weights

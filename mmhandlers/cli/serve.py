@@ -6,7 +6,7 @@ from typing import Any
 
 from mmhandlers.cli.arguments import add_command, add_task_and_model
 from mmhandlers.errors import StartupError
-from mmhandlers.stack import check_stack
+from mmhandlers.hostcompat.stack import check_stack
 
 EXAMPLES = """examples:
   mmhandlers serve --model HuggingFaceTB/SmolVLM-256M-Instruct

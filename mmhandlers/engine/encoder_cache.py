@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from mmhandlers.cache import ByteCache
 from mmhandlers.engine.generate import shape_of
 from mmhandlers.engine.sequence import MediumSpan
+from mmhandlers.media.cache import ByteCache
 from mmhandlers.processing.positions import Medium
 
 Tower = Callable[[list[Medium]], Sequence[torch.Tensor]]  # [1 + depth, tokens, width] for each medium

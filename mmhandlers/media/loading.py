@@ -8,8 +8,8 @@ from functools import partial
 import numpy as np
 from PIL import Image
 
-from mmhandlers.ahead import map_ahead
 from mmhandlers.errors import InputError, MediaError
+from mmhandlers.media.ahead import map_ahead
 from mmhandlers.media.audio import convert_samples, decode_audio
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.documents import open_document

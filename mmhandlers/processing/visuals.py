@@ -6,9 +6,9 @@ from functools import partial
 
 from PIL import Image
 
-from mmhandlers.ahead import map_ahead
-from mmhandlers.cache import ByteCache, cache_bytes
 from mmhandlers.errors import LimitError
+from mmhandlers.media.ahead import map_ahead
+from mmhandlers.media.cache import ByteCache, cache_bytes
 from mmhandlers.media.parts import Picture, Sizing, naming
 from mmhandlers.processing.frames import TOKENS_AROUND_A_PAIR, QwenClip
 from mmhandlers.processing.sizing import Sizer

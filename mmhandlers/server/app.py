@@ -7,9 +7,10 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from mmhandlers.server import chat, host, like_host, transcriptions, vectors
+from mmhandlers.server import host, like_host
 from mmhandlers.server.gate import Gate, Guarded
 from mmhandlers.server.monitoring import Monitored
+from mmhandlers.server.openai import chat, transcriptions, vectors
 from mmhandlers.server.playground import playground
 from mmhandlers.server.refusals import Refusal, error_response
 

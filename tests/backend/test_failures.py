@@ -164,7 +164,7 @@ def test_what_it_cannot_serve_fails_at_start_up(start, backend, settings, words)
 
 def test_an_event_too_long_to_read_is_not_skipped(front, backend, monkeypatch):
     chat = front("qwen2_vl")
-    monkeypatch.setattr("mmhandlers.backend.client.LONGEST_READ", 1000)
+    monkeypatch.setattr("mmhandlers.remote.client.LONGEST_READ", 1000)
     backend.script = says("a", "b" * 2000, "c")
     with pytest.raises(InferenceError, match="broke off"):
         chat(HELLO)

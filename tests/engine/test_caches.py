@@ -3,8 +3,8 @@ import random
 import pytest
 import torch
 
-from mmhandlers.cache import ENTRY_BYTES, ByteCache
 from mmhandlers.engine.cpu.prefix_tree import PrefixTree
+from mmhandlers.media.cache import ENTRY_BYTES, ByteCache
 
 
 def state_of(keys):

@@ -155,7 +155,7 @@ def test_a_second_try_repeats_nothing_or_fails(live, monkeypatch, again):
 
 
 def test_a_silent_stream_is_kept_alive(live, monkeypatch):
-    monkeypatch.setattr("mmhandlers.server.streaming.PING_SECONDS", 0.01)
+    monkeypatch.setattr("mmhandlers.server.openai.streaming.PING_SECONDS", 0.01)
     script = Script(monkeypatch, live("qwen2_vl"), 1, "Hi")
     assert next(filter(None, script.lines)) == b": ping"
     script.end(0, "one")

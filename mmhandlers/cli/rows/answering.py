@@ -4,10 +4,10 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from mmhandlers.ahead import map_ahead
 from mmhandlers.cli.client import Refused
 from mmhandlers.cli.rows.source import Row, Source
 from mmhandlers.errors import InferenceError, InputError
+from mmhandlers.media.ahead import map_ahead
 
 Reply = dict[str, Any]
 Entry = tuple[Row, dict[str, Any] | InputError]

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from mmhandlers.cache import ENTRY_BYTES
+from mmhandlers.media.cache import ENTRY_BYTES
 
 Key = Hashable
 TOKEN_AXIS = 3  # a state is [layers, 2, heads, tokens, size]

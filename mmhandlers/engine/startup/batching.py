@@ -7,7 +7,6 @@ from functools import cache
 
 import torch
 
-from mmhandlers.cache import cache_bytes
 from mmhandlers.checkpoint.placement import has_flash_attention
 from mmhandlers.engine.attention.sdpa import PAUSING, REPEATING, replace_sdpa
 from mmhandlers.engine.batched_sampler import BatchedSampler
@@ -25,6 +24,7 @@ from mmhandlers.engine.startup.shadows import check_sampler
 from mmhandlers.engine.startup.trial import passes
 from mmhandlers.engine.steps import Budgets
 from mmhandlers.engine.transfers import Transfers
+from mmhandlers.media.cache import cache_bytes
 from mmhandlers.network.decoder import fits
 from mmhandlers.processing.builder import Model
 from mmhandlers.processing.jobs import Generate

@@ -8,7 +8,6 @@ from typing import get_args
 
 import torch
 
-from mmhandlers.cache import cache_bytes
 from mmhandlers.checkpoint.placement import free_on_gpu
 from mmhandlers.engine.attention.varlen import builtin_attention
 from mmhandlers.engine.batched_sampler import BatchedSampler
@@ -29,6 +28,7 @@ from mmhandlers.engine.startup.probes import Differs, Probes, compare, replaced,
 from mmhandlers.engine.startup.shadows import Shadows, check_sampler, check_tower
 from mmhandlers.engine.startup.trial import passes
 from mmhandlers.engine.transfers import PinnedTransfers
+from mmhandlers.media.cache import cache_bytes
 from mmhandlers.processing.builder import Model
 from mmhandlers.settings import MB, Lever, Settings
 

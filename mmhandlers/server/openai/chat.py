@@ -10,9 +10,9 @@ from starlette.responses import JSONResponse, Response
 from mmhandlers.errors import InputError
 from mmhandlers.payload.request import TOKEN_LIMIT_KEYS
 from mmhandlers.server.gate import Call
+from mmhandlers.server.openai.streaming import Event, Stream, event_response
+from mmhandlers.server.openai.texts import text_of
 from mmhandlers.server.parameters import flag, honoured, require_kind, task_options, warnings_of
-from mmhandlers.server.streaming import Event, Stream, event_response
-from mmhandlers.server.texts import text_of
 
 # Values that clients send by default, and that ask for what happens anyway.
 NEUTRAL: dict[str, tuple[Any, ...]] = {

@@ -1,4 +1,4 @@
-"""GET /: the files in page/, as one document that may load nothing else."""
+"""GET /: the files beside this one, as one document that may load nothing else."""
 
 import base64
 import hashlib
@@ -17,7 +17,7 @@ async def playground(request: Request) -> Response:
 @cache
 def _assembled() -> tuple[str, str]:
     page, style, script = (
-        (files("mmhandlers.server") / "page" / name).read_text(encoding="utf-8")
+        (files(__name__) / name).read_text(encoding="utf-8")
         for name in ("index.html", "style.css", "script.js")
     )
     page = page.replace("<style></style>", f"<style>{style}</style>")

@@ -4,13 +4,13 @@ import logging
 from pathlib import PurePath
 from typing import Any
 
-from mmhandlers.backend.client import Client
-from mmhandlers.backend.engine import RemoteEngine
-from mmhandlers.backend.models import RemoteAudio, RemoteVision, Weightless
 from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.checkpoint.placement import choose_placement
 from mmhandlers.errors import MMHandlersError, StartupError
 from mmhandlers.processing.builder import Model
+from mmhandlers.remote.builders import RemoteAudio, RemoteVision, Weightless
+from mmhandlers.remote.client import Client
+from mmhandlers.remote.engine import RemoteEngine
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task
 

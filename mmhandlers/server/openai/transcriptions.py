@@ -8,9 +8,9 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from mmhandlers.errors import InputError
 from mmhandlers.server.gate import Call
+from mmhandlers.server.openai.streaming import Event, Stream, event_response
+from mmhandlers.server.openai.texts import text_of
 from mmhandlers.server.parameters import honoured, require_kind, warnings_of
-from mmhandlers.server.streaming import Event, Stream, event_response
-from mmhandlers.server.texts import text_of
 
 KNOWN = ("file", "language", "prompt", "response_format", "stream", "temperature")
 NEUTRAL = {"chunking_strategy": ("auto",)}

@@ -13,8 +13,8 @@ from mmhandlers.failures import settled
 from mmhandlers.payload.request import Item
 from mmhandlers.server.gate import Call
 from mmhandlers.server.monitoring import report_status
+from mmhandlers.server.openai.texts import joining_for, text_of
 from mmhandlers.server.refusals import openai_error, status_of
-from mmhandlers.server.texts import joining_for, text_of
 
 PING_SECONDS = 15  # proxies close a connection that stays silent
 Event = dict[str, Any] | None  # None is a ping

@@ -7,11 +7,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from mmhandlers.backend.client import NOT_OPENAI, SEE_ITS_LOG
 from mmhandlers.engine.stopping import CHECK_EVERY, before_stop, ending_warnings, is_looping, settled_part
 from mmhandlers.errors import InferenceError
 from mmhandlers.processing.builder import Model, Prompt
 from mmhandlers.processing.jobs import FinishReason, Generation, Sampling
+from mmhandlers.remote.client import NOT_OPENAI, SEE_ITS_LOG
 
 
 class Answer:

@@ -8,12 +8,12 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
 
-from mmhandlers.backend.answer import Answer
-from mmhandlers.backend.client import Client, TooLong
 from mmhandlers.errors import InferenceError, MMHandlersError
 from mmhandlers.failures import CLOSED, own_error
 from mmhandlers.processing.builder import Model, Prompt
 from mmhandlers.processing.jobs import Generation, Result, Sampling
+from mmhandlers.remote.answer import Answer
+from mmhandlers.remote.client import Client, TooLong
 from mmhandlers.settings import MB, Settings
 
 MOST_CONNECTIONS = 256
