@@ -30,7 +30,7 @@ def serve():
     constants.INFERENCE_ENDPOINTS_ENDPOINT = f"{os.environ['HF_ENDPOINT']}/v2"
     constants.INFERENCE_CATALOG_ENDPOINT = f"{os.environ['HF_ENDPOINT']}/catalog"
 
-    from mmhandlers.cli.hub import endpoint, repository
+    from mmhandlers.cli.deploy import endpoint, repository
     from tests.cli.commands import command
 
     endpoint.POLL_SECONDS = repository.COPY_PAUSE_SECONDS = 0

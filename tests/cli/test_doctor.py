@@ -7,8 +7,8 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from mmhandlers.cli.checks import examination
-from mmhandlers.cli.checks.memory import needed_gb, smallest_gpu, weights_gb
+from mmhandlers.cli.doctor import examination
+from mmhandlers.cli.doctor.memory import needed_gb, smallest_gpu, weights_gb
 from mmhandlers.settings import Settings
 from tests.cli.commands import command
 from tests.inputs import edit_json

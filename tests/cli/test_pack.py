@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from mmhandlers.cli.dropin import packing
+from mmhandlers.cli.pack import packing
 from tests.cli.commands import command
 from tests.inputs import edit_json
 
@@ -139,7 +139,7 @@ def test_the_wheel_carries_what_pack_writes(tmp_path):
         tmp_path
     )
     script = (
-        "from mmhandlers.cli.dropin.originals import *; "
+        "from mmhandlers.cli.pack.originals import *; "
         "print([str(PACKAGE), top_file(HANDLER), top_file(REQUIREMENTS), "
         "sum(name.endswith('.whl') for name in package_files())])"
     )

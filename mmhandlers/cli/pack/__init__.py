@@ -26,7 +26,7 @@ def execute(arguments: argparse.Namespace) -> int:
     folder = arguments.folder
     if not folder.is_dir() and (folder.exists() or not arguments.model):
         raise InputError(f"{folder} is not a folder. Name the model's folder, or a new one with --model.")
-    from mmhandlers.cli.dropin.packing import pack
+    from mmhandlers.cli.pack.packing import pack
 
     named = {"task": arguments.task, "model_id": arguments.model}
     changes = dict(arguments.set) | {name: value for name, value in named.items() if value}

@@ -22,8 +22,8 @@ def add_to(commands: Any) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     if not arguments.folder.is_dir():
         raise InputError(f"{arguments.folder} is not a folder. Name the one that `mmhandlers pack` wrote to.")
-    from mmhandlers.cli.checks.examination import examine
-    from mmhandlers.cli.checks.trial import try_handler
+    from mmhandlers.cli.doctor.examination import examine
+    from mmhandlers.cli.doctor.trial import try_handler
 
     report = examine(arguments.folder)
     if arguments.run and not report.faults:

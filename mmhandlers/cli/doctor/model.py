@@ -14,8 +14,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.checkpoint.loading import NOT_QUANTIZED, PROCESSOR_FILES, Checkpoint, loading
 from mmhandlers.checkpoint.placement import Placement
-from mmhandlers.cli.checks.report import Report
-from mmhandlers.cli.checks.weights import outline, read_shapes
+from mmhandlers.cli.doctor.report import Report
+from mmhandlers.cli.doctor.weights import outline, read_shapes
 from mmhandlers.errors import StartupError
 from mmhandlers.models.dual_encoder import is_dual_encoder
 from mmhandlers.models.laguna.projectors import load_projector

@@ -46,10 +46,10 @@ def add_to(commands: Any) -> None:
 
 def execute(arguments: argparse.Namespace) -> int:
     name = _name(arguments)
-    from mmhandlers.cli.checks.examination import examine
-    from mmhandlers.cli.hub.account import log_in, talking_to_the_hub
-    from mmhandlers.cli.hub.endpoint import plan_endpoint
-    from mmhandlers.cli.hub.repository import plan_repository
+    from mmhandlers.cli.deploy.account import log_in, talking_to_the_hub
+    from mmhandlers.cli.deploy.endpoint import plan_endpoint
+    from mmhandlers.cli.deploy.repository import plan_repository
+    from mmhandlers.cli.doctor.examination import examine
 
     with talking_to_the_hub(), TemporaryDirectory() as scratch:
         api, user = log_in()
@@ -90,8 +90,8 @@ def _get_consent(given: bool) -> None:
 
 
 def _try_out(url: str, token: Any, request: dict[str, Any]) -> None:
-    from mmhandlers.cli.checks.trial import error_in, shortened
     from mmhandlers.cli.client import Client
+    from mmhandlers.cli.doctor.trial import error_in, shortened
 
     try:
         reply = Client(url, token)(request)

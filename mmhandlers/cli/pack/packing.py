@@ -6,8 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from mmhandlers.cli.dropin.configuration import choose_as_the_host, settings_from, stored_values
-from mmhandlers.cli.dropin.manifest import (
+from mmhandlers.cli.pack.configuration import choose_as_the_host, settings_from, stored_values
+from mmhandlers.cli.pack.manifest import (
     MANIFEST,
     OWN_LINES,
     digest,
@@ -15,8 +15,8 @@ from mmhandlers.cli.dropin.manifest import (
     read_manifest,
     split_own_lines,
 )
-from mmhandlers.cli.dropin.needs import requirements_for
-from mmhandlers.cli.dropin.originals import HANDLER, PACKAGE, REQUIREMENTS, package_files, top_file
+from mmhandlers.cli.pack.needs import requirements_for
+from mmhandlers.cli.pack.originals import HANDLER, PACKAGE, REQUIREMENTS, package_files, top_file
 from mmhandlers.errors import InputError, StartupError
 from mmhandlers.processing.last_token import is_reranker
 from mmhandlers.settings import SETTINGS_FILE

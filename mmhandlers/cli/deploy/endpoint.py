@@ -10,7 +10,7 @@ from huggingface_hub import HfApi, InferenceEndpoint
 from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import tqdm
 
-from mmhandlers.cli.checks.memory import Gpu
+from mmhandlers.cli.doctor.memory import Gpu
 from mmhandlers.errors import InputError, StartupError
 
 AWS_REGIONS = {"us": "us-east-1", "eu": "eu-west-1"}

@@ -9,20 +9,20 @@ from packaging.version import Version
 from transformers.utils import logging as transformers_logging
 
 from mmhandlers.checkpoint.files import ModelFiles
-from mmhandlers.cli.checks.code import check_code
-from mmhandlers.cli.checks.memory import needed_gb, smallest_gpu, weights_gb
-from mmhandlers.cli.checks.model import ModelCheck, Network
-from mmhandlers.cli.checks.pins import check_pins
-from mmhandlers.cli.checks.report import Report
-from mmhandlers.cli.checks.trial import sample_request
-from mmhandlers.cli.checks.weights import refuse_pointers
-from mmhandlers.cli.dropin.configuration import (
+from mmhandlers.cli.doctor.code import check_code
+from mmhandlers.cli.doctor.memory import needed_gb, smallest_gpu, weights_gb
+from mmhandlers.cli.doctor.model import ModelCheck, Network
+from mmhandlers.cli.doctor.pins import check_pins
+from mmhandlers.cli.doctor.report import Report
+from mmhandlers.cli.doctor.trial import sample_request
+from mmhandlers.cli.doctor.weights import refuse_pointers
+from mmhandlers.cli.pack.configuration import (
     choose_as_the_host,
     local_variables,
     settings_from,
     stored_values,
 )
-from mmhandlers.cli.dropin.needs import requirements_for
+from mmhandlers.cli.pack.needs import requirements_for
 from mmhandlers.errors import StartupError
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task

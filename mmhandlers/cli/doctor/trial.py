@@ -15,8 +15,8 @@ import soundfile
 from PIL import Image
 
 from mmhandlers.checkpoint.files import ModelFiles
-from mmhandlers.cli.checks.report import Report
-from mmhandlers.cli.dropin.configuration import SECRETS, local_variables
+from mmhandlers.cli.doctor.report import Report
+from mmhandlers.cli.pack.configuration import SECRETS, local_variables
 from mmhandlers.processing.last_token import is_reranker
 from mmhandlers.settings import PREFIX, Settings
 from mmhandlers.tasks.base import Task

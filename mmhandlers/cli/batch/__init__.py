@@ -60,10 +60,10 @@ def execute(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     from huggingface_hub.utils import tqdm
 
-    from mmhandlers.cli.rows.answering import Answerer
-    from mmhandlers.cli.rows.results import open_results
-    from mmhandlers.cli.rows.source import Source
-    from mmhandlers.cli.rows.vectors import write_npy
+    from mmhandlers.cli.batch.answering import Answerer
+    from mmhandlers.cli.batch.results import open_results
+    from mmhandlers.cli.batch.source import Source
+    from mmhandlers.cli.batch.vectors import write_npy
 
     source = Source(arguments.input, dict(arguments.option), (arguments.out, arguments.npy))
     with open_results(arguments.out, arguments.retry_failed) as results:

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from mmhandlers.cli.checks.memory import Gpu
+from mmhandlers.cli.doctor.memory import Gpu
 from mmhandlers.errors import MMHandlersError
 
 

@@ -3,7 +3,7 @@
 from itertools import groupby
 
 from mmhandlers.checkpoint.files import ModelFiles
-from mmhandlers.cli.dropin.originals import REQUIREMENTS, top_file
+from mmhandlers.cli.pack.originals import REQUIREMENTS, top_file
 from mmhandlers.errors import StartupError
 from mmhandlers.processing.reading import DOCTAGS_OPENING
 from mmhandlers.settings import Settings

@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
-from mmhandlers.cli.rows.tables import CONTENT_FIELDS, read_table
+from mmhandlers.cli.batch.tables import CONTENT_FIELDS, read_table
 from mmhandlers.errors import InputError
 from mmhandlers.media.sniff import detect_kind
 from mmhandlers.media.sources import MAX_PATH_CHARS

@@ -4,8 +4,8 @@ import json
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+from mmhandlers.cli.batch.source import Row, Source
 from mmhandlers.cli.client import Refused
-from mmhandlers.cli.rows.source import Row, Source
 from mmhandlers.errors import InferenceError, InputError
 from mmhandlers.media.ahead import map_ahead
 

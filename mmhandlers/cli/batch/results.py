@@ -10,7 +10,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from mmhandlers.cli.rows.source import Row
+from mmhandlers.cli.batch.source import Row
 from mmhandlers.errors import InputError
 
 OPENING = b'{"id": '

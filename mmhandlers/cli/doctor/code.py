@@ -4,9 +4,9 @@ import ast
 import re
 from pathlib import Path
 
-from mmhandlers.cli.checks.report import Report
-from mmhandlers.cli.dropin.manifest import read_manifest
-from mmhandlers.cli.dropin.originals import HANDLER
+from mmhandlers.cli.doctor.report import Report
+from mmhandlers.cli.pack.manifest import read_manifest
+from mmhandlers.cli.pack.originals import HANDLER
 from mmhandlers.errors import StartupError
 
 HOST_PYTHON = (3, 11)

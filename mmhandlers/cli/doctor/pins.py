@@ -10,8 +10,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from mmhandlers.cli.checks.report import Report
-from mmhandlers.cli.dropin.originals import REQUIREMENTS, top_file
+from mmhandlers.cli.doctor.report import Report
+from mmhandlers.cli.pack.originals import REQUIREMENTS, top_file
 from mmhandlers.errors import StartupError
 
 Pins = dict[str, SpecifierSet]

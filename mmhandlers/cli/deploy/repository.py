@@ -12,10 +12,10 @@ from huggingface_hub import HfApi
 from huggingface_hub.errors import HfHubHTTPError, RepositoryNotFoundError
 from huggingface_hub.utils import filter_repo_objects, tqdm
 
-from mmhandlers.cli.dropin.configuration import stored_values
-from mmhandlers.cli.dropin.manifest import MANIFEST
-from mmhandlers.cli.dropin.originals import HANDLER, REQUIREMENTS
-from mmhandlers.cli.dropin.packing import InTheWay, pack
+from mmhandlers.cli.pack.configuration import stored_values
+from mmhandlers.cli.pack.manifest import MANIFEST
+from mmhandlers.cli.pack.originals import HANDLER, REQUIREMENTS
+from mmhandlers.cli.pack.packing import InTheWay, pack
 from mmhandlers.errors import InputError, StartupError
 from mmhandlers.settings import SETTINGS_FILE
 

@@ -1,1 +1,0 @@
-"""What `mmhandlers doctor` looks at: one module for each part of a model folder."""

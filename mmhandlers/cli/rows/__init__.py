@@ -1,1 +1,0 @@
-"""What `mmhandlers batch` is made of: rows in, requests, results out."""
