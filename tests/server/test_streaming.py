@@ -8,8 +8,8 @@ from mmhandlers.processing.jobs import Generation
 from mmhandlers.processing.reading import DOCTAGS
 from mmhandlers.service import Service
 from mmhandlers.tasks.chat import ChatTask
-from tests.backend.stand_in import says, stand_in
 from tests.inputs import document, picture, user
+from tests.remote.stand_in import says, stand_in
 from tests.server.live import Live, eventually, file_part, image_url, input_audio, pieces
 
 SCAN = file_part(document([picture(seed) for seed in range(3)]))

@@ -11,10 +11,10 @@ from PIL import Image, PngImagePlugin
 
 from mmhandlers import InputError
 from mmhandlers.media.budget import Budget
-from tests.backend.stand_in import PATIENCE, PROMPT_TOKENS, STALL, event, media_in, pieces, refuses, says
 from tests.inputs import b64, document, image_part, movie, picture, saved, sound, user, wav
 from tests.media import files
 from tests.media.server import reply, serve
+from tests.remote.stand_in import PATIENCE, PROMPT_TOKENS, STALL, event, media_in, pieces, refuses, says
 from tests.spy import inputs_for
 
 HELLO = {"messages": [user("Hello")]}

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from tests.backend.stand_in import stand_in
+from tests.remote.stand_in import stand_in
 
 TASKS = {"glm_ocr": "ocr", "qwen2_audio": "audio-chat"}
 

@@ -9,8 +9,8 @@ import pytest
 
 from mmhandlers import DeadlineError, EndpointHandler, InferenceError, InputError, StartupError
 from mmhandlers.media.budget import Budget
-from tests.backend.stand_in import PATIENCE, STALL, event, pieces, refuses, says, stand_in
 from tests.inputs import b64, document, picture, user
+from tests.remote.stand_in import PATIENCE, STALL, event, pieces, refuses, says, stand_in
 
 HELLO = {"messages": [user("Hello")]}
 SECRET = "hunter2"
