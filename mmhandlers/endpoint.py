@@ -5,8 +5,7 @@ import sys
 from typing import Any, Self
 
 from mmhandlers.checkpoint.placement import empty_gpu_cache, free_unused_memory
-from mmhandlers.errors import InferenceError
-from mmhandlers.failures import CLOSED
+from mmhandlers.errors import CLOSED, InferenceError
 from mmhandlers.media.budget import Budget
 from mmhandlers.service import Service
 

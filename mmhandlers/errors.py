@@ -1,5 +1,12 @@
 """The errors that mmhandlers raises. The host sends their text to the caller, so it is always our own."""
 
+import logging
+
+logger = logging.getLogger(__name__)
+
+CLOSED = "This handler has been closed. Make a new one."
+OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "alloc_failed")
+
 
 class MMHandlersError(Exception):
     """Base of every error below."""
@@ -16,6 +23,11 @@ class InferenceError(MMHandlersError, RuntimeError):
 class InputError(MMHandlersError, ValueError):
     """The request is wrong: the caller must act."""
 
+    def __init__(self, *problem: object, field: str | None = None) -> None:
+        """`field` is the part of the request that is at fault, and opens the message."""
+        super().__init__(*((f"Invalid {field}: {problem[0]}",) if field else problem))
+        self.field = field
+
 
 class MediaError(InputError):
     """An image, document, recording or video could not be fetched or decoded."""
@@ -27,3 +39,44 @@ class LimitError(InputError):
 
 class DeadlineError(LimitError):
     """The request ran out of time."""
+
+
+class RemoteCodeError(StartupError):
+    """The model needs Python code from its repo, and that is not trusted."""
+
+
+class OutOfMemory(InferenceError):
+    """Memory ran out. It is worth another try with more room."""
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(sign in str(error).lower() for sign in OUT_OF_MEMORY_SIGNS)
+
+
+def own_error(error: Exception, culprit: str = "The model") -> MMHandlersError:
+    """Put a library's exception into our own words, and log it: the host logs nothing."""
+    if isinstance(error, MMHandlersError):
+        return error
+    if is_out_of_memory(error):
+        logger.warning("Out of memory: %s", str(error).partition("\n")[0])
+        return OutOfMemory(
+            "There is not enough memory for this input. Lower 'max_pixels' (or MMHANDLERS_MAX_PIXELS), "
+            "send less at once, or use a larger machine."
+        )
+    logger.error("%s failed unexpectedly.", culprit, exc_info=error)
+    return InferenceError(
+        f"{culprit} failed on this input ({type(error).__name__}). The server's log has the cause."
+    )
+
+
+def detached(failure: Exception, culprit: str = "The model") -> MMHandlersError:
+    """Our own error for a failure, with no traceback.
+
+    A traceback and the frames that hold its error form a cycle, which would keep the request's media
+    in memory until the garbage collector next runs.
+    """
+    error = own_error(failure, culprit)
+    link: BaseException | None = failure
+    while link is not None:
+        link.__traceback__, link = None, link.__context__
+    return error

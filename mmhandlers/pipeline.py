@@ -7,8 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
-from mmhandlers.errors import DeadlineError, InputError, LimitError, MMHandlersError
-from mmhandlers.failures import settled
+from mmhandlers.errors import DeadlineError, InputError, LimitError, MMHandlersError, detached
 from mmhandlers.media.ahead import map_ahead, on_a_passing_thread
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.loading import SIDE_BY_SIDE, Loader
@@ -81,7 +80,7 @@ class Run:
         try:
             return step(*arguments)
         except Exception as error:
-            return settled(error)
+            return detached(error)
 
     def _check_time(self) -> None:
         try:

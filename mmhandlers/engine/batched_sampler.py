@@ -10,7 +10,7 @@ import torch
 
 from mmhandlers.engine.answers import NOT_FINITE, TextAnswer
 from mmhandlers.engine.transfers import Transfers
-from mmhandlers.failures import settled
+from mmhandlers.errors import detached
 
 NOISE_WINDOWS = 2**22
 LARGEST_VOCABULARY = 2**20
@@ -118,7 +118,7 @@ class BatchedSampler:
             if answer.grammar and not answer.done:
                 return answer.grammar.allowed(self.vocabulary)
         except Exception as error:
-            answer.fail(settled(error))
+            answer.fail(detached(error))
         return np.full(-(-self.vocabulary // 8), 255, np.uint8)
 
     def _column(self, values: list) -> torch.Tensor:

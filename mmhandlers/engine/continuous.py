@@ -13,8 +13,7 @@ from mmhandlers.engine.pauses import Abandoned, pausing
 from mmhandlers.engine.scheduler import Scheduler
 from mmhandlers.engine.sequence import Chunk
 from mmhandlers.engine.steps import Budgets, Encode, Forward, Step
-from mmhandlers.errors import MMHandlersError
-from mmhandlers.failures import OutOfMemory, settled
+from mmhandlers.errors import MMHandlersError, OutOfMemory, detached
 
 logger = logging.getLogger(__name__)
 
@@ -128,7 +127,7 @@ class ContinuousBatching:
                 if not chunk.sequence.done and _accept(chunk, value):
                     self.scheduler.verified(chunk)
             except Exception as failure:
-                chunk.sequence.fail(settled(failure))
+                chunk.sequence.fail(detached(failure))
 
     def _recover(self, step: Step, error: MMHandlersError) -> None:
         """Try again in smaller steps, until the sequence that fails is alone."""

@@ -18,8 +18,7 @@ from mmhandlers.engine.faults import DeviceLost
 from mmhandlers.engine.sequence import CheckWanted
 from mmhandlers.engine.startup.batching import start_batching
 from mmhandlers.engine.startup.probes import Batching
-from mmhandlers.errors import InferenceError, StartupError
-from mmhandlers.failures import CLOSED
+from mmhandlers.errors import CLOSED, InferenceError, StartupError
 from mmhandlers.processing.builder import Model, Prompt
 from mmhandlers.processing.jobs import Result
 from mmhandlers.settings import MB, Settings

@@ -3,8 +3,7 @@
 from typing import Any
 
 from mmhandlers.checkpoint.placement import problem_with
-from mmhandlers.errors import MMHandlersError
-from mmhandlers.failures import settled
+from mmhandlers.errors import MMHandlersError, detached
 
 
 class DeviceLost(BaseException):
@@ -13,7 +12,7 @@ class DeviceLost(BaseException):
 
 def diagnose(failure: Exception, network: Any) -> MMHandlersError:
     """Our own error for the failure, holding none of the pass's tensors. Raises if the device is lost."""
-    error = settled(failure)
+    error = detached(failure)
     check_devices(network)
     return error
 

@@ -14,8 +14,7 @@ from mmhandlers.engine.faults import diagnose
 from mmhandlers.engine.pauses import Abandoned, pausing
 from mmhandlers.engine.sampler import Sampler, SerialSampler
 from mmhandlers.engine.steps import Backoff
-from mmhandlers.errors import MMHandlersError
-from mmhandlers.failures import OutOfMemory, settled
+from mmhandlers.errors import MMHandlersError, OutOfMemory, detached
 from mmhandlers.processing.builder import Inputs, Model
 
 logger = logging.getLogger(__name__)
@@ -166,7 +165,7 @@ def _deliver(answers: Sequence[Answer], values: torch.Tensor) -> None:
             if not answer.done:
                 answer.accept(value)
         except Exception as failure:
-            answer.fail(settled(failure))
+            answer.fail(detached(failure))
 
 
 def collate(prompts: Sequence[Inputs], model: Model) -> Inputs:

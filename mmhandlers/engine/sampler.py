@@ -9,7 +9,7 @@ import torch
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from mmhandlers.engine.answers import NOT_FINITE, TextAnswer
-from mmhandlers.failures import settled
+from mmhandlers.errors import detached
 
 
 class Sampler(Protocol):
@@ -33,7 +33,7 @@ class SerialSampler:
                 try:
                     tokens[row] = self._choose(answer, logits[row].cpu().float())
                 except Exception as error:
-                    answer.fail(settled(error))
+                    answer.fail(detached(error))
         return tokens
 
     def scores(self, answer: TextAnswer, logits: torch.Tensor) -> torch.Tensor:

@@ -128,4 +128,4 @@ def naming(field: str) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise type(error)(f"Invalid {field}: {error}") from None
+        raise type(error)(f"{error}", field=field) from None

@@ -40,19 +40,21 @@ def _is_numbers(value: Any) -> bool:
 
 def check_item_count(count: int, field: str, settings: Settings) -> None:
     if count == 0:
-        raise InputError(f"Invalid {field}: the list is empty; send at least one item.")
+        raise InputError("the list is empty; send at least one item.", field=field)
     if count > settings.max_items:
         raise LimitError(
-            f"Invalid {field}: {count} items are more than the limit of {settings.max_items}. "
-            "Send several requests, or raise MMHANDLERS_MAX_ITEMS."
+            f"{count} items are more than the limit of {settings.max_items}. "
+            "Send several requests, or raise MMHANDLERS_MAX_ITEMS.",
+            field=field,
         )
 
 
 def check_output_tokens(options: Options, settings: Settings) -> None:
     if (getattr(options, "max_new_tokens", None) or 0) > settings.max_output_tokens:
         raise LimitError(
-            f"Invalid max_new_tokens: the limit is {settings.max_output_tokens}. "
-            "Ask for fewer, or raise MMHANDLERS_MAX_OUTPUT_TOKENS."
+            f"the limit is {settings.max_output_tokens}. "
+            "Ask for fewer, or raise MMHANDLERS_MAX_OUTPUT_TOKENS.",
+            field="max_new_tokens",
         )
 
 

@@ -42,25 +42,25 @@ def is_same(one: Any, other: Any) -> bool:
 
 def read_messages(value: Any, options: MediaOptions) -> Messages:
     if not isinstance(value, list) or not value:
-        raise InputError("Invalid messages: should be a list of at least one {'role', 'content'} object.")
+        raise InputError("should be a list of at least one {'role', 'content'} object.", field="messages")
     return tuple(_read_message(turn, f"messages[{i}]", options) for i, turn in enumerate(value))
 
 
 def _read_message(turn: Any, field: str, options: MediaOptions) -> Message:
     if not isinstance(turn, dict):
-        raise InputError(f"Invalid {field}: should be an object with 'role' and 'content'.")
+        raise InputError("should be an object with 'role' and 'content'.", field=field)
     named = turn.get("role") or "user"
     role = ROLES.get(named.strip().lower()) if isinstance(named, str) else None
     if role is None:
-        raise InputError(f"Invalid {field}.role: should be one of {', '.join(ROLES)}.")
+        raise InputError(f"should be one of {', '.join(ROLES)}.", field=f"{field}.role")
     given = {key for key in turn if not is_absent(turn[key])}
     for key in ("tool_calls", "images", *MEDIA_TYPES):
         if key in given:
-            raise InputError(f"Invalid {field}.{key}: only the parts in 'content' can reach the model.")
+            raise InputError("only the parts in 'content' can reach the model.", field=f"{field}.{key}")
     report_unknown(given, {"role", "content"})
     content = turn.get("content")
     if content is None:
-        raise InputError(f"Invalid {field}: 'content' is missing; give a string or a list of parts.")
+        raise InputError("'content' is missing; give a string or a list of parts.", field=field)
     if not isinstance(content, list):
         return Message(role, tuple(_read_part(content, f"{field}.content", options)))
     parts = (_read_part(part, f"{field}.content[{i}]", options) for i, part in enumerate(content))
@@ -71,7 +71,7 @@ def _read_part(part: Any, field: str, options: MediaOptions) -> list[Part]:
     if isinstance(part, str):
         return [read_text(part, field)]
     if not isinstance(part, dict):
-        raise InputError(f"Invalid {field}: should be a string, or an object with a 'type'.")
+        raise InputError("should be a string, or an object with a 'type'.", field=field)
     report_unknown(part.keys(), PART_KEYS)
     present = [key for key in MEDIA_TYPES if not is_absent(part.get(key))]
     named = part.get("type") or (present[0] if present else "text")
@@ -81,10 +81,10 @@ def _read_part(part: Any, field: str, options: MediaOptions) -> list[Part]:
         kind = MEDIA_TYPES[named]
     else:
         known = "text, image, image_url, video, video_url, audio, audio_url, input_audio, file"
-        raise InputError(f"Invalid {field}.type: this kind of part cannot be used; use one of {known}.")
+        raise InputError(f"this kind of part cannot be used; use one of {known}.", field=f"{field}.type")
     foreign = part.get("text") if kind else any(not is_absent(part.get(key)) for key in ANY_SOURCE_KEYS)
     if foreign or any(MEDIA_TYPES[key] != kind for key in present):
-        raise InputError(f"Invalid {field}: it holds two kinds of content; give each a part of its own.")
+        raise InputError("it holds two kinds of content; give each a part of its own.", field=field)
     if kind is None:
         return [read_text(part.get("text"), f"{field}.text")]
     own = validate(PartOptions, part, f"{field}.")
@@ -103,20 +103,18 @@ def read_text(value: Any, field: str) -> Text:
     if type(value) is int:  # the host turns ?prompt=42 into a number
         value = str(value)
     if not isinstance(value, str):
-        raise InputError(f"Invalid {field}: should be a string.")
+        raise InputError("should be a string.", field=field)
     try:
         value.encode()
     except UnicodeEncodeError:
-        raise InputError(
-            f"Invalid {field}: it holds half of a surrogate pair; send whole characters."
-        ) from None
+        raise InputError("it holds half of a surrogate pair; send whole characters.", field=field) from None
     return Text(value)
 
 
 def read_reference(kind: Kind, value: Any, field: str, options: MediaOptions) -> Reference:
     source, *others = _sources(kind, value, field) or [None]
     if source is None:
-        raise InputError(f"Invalid {field}: it has no source; put base64, a data URI or a URL in '{kind}'.")
+        raise InputError(f"it has no source; put base64, a data URI or a URL in '{kind}'.", field=field)
     # The first wins, as 'image' does over 'image_url' in the hand-written handlers.
     warnings: tuple[str, ...] = ()
     if not all(is_same(source, other) for other in others):
@@ -128,12 +126,12 @@ def read_reference(kind: Kind, value: Any, field: str, options: MediaOptions) ->
         source = [frame.source for frame in frames]
         warnings += tuple(warning for frame in frames for warning in frame.warnings)
     elif not isinstance(source, _source_types(kind)):
-        raise InputError(f"Invalid {field}: should be base64, a data URI or a URL.")
+        raise InputError("should be base64, a data URI or a URL.", field=field)
     values = options.model_dump()
     if values["fps"] and values["nframes"]:
-        raise InputError(f"Invalid {field}: give 'fps' or 'nframes', not both.")
+        raise InputError("give 'fps' or 'nframes', not both.", field=field)
     if (values.get("resized_height") is None) != (values.get("resized_width") is None):
-        raise InputError(f"Invalid {field}: give both 'resized_height' and 'resized_width', or neither.")
+        raise InputError("give both 'resized_height' and 'resized_width', or neither.", field=field)
     values["fps"] = values.get("sample_fps") or values["fps"]
     sizing = Sizing(**{key.name: values[key.name] for key in fields(Sizing) if key.name in values})
     return Reference(
@@ -150,9 +148,9 @@ def _sources(kind: Kind, value: Any, field: str) -> list[Any]:
     if not isinstance(value, dict):
         return [] if is_absent(value) else [value]
     if value.get("file_id"):
-        raise InputError(f"Invalid {field}: there is no file store for 'file_id'; send the file's data.")
+        raise InputError("there is no file store for 'file_id'; send the file's data.", field=field)
     if misplaced := [name for name in sorted(PartOptions.names()) if value.get(name) is not None]:
-        raise InputError(f"Invalid {field}: '{misplaced[0]}' is not read inside a source; move it beside it.")
+        raise InputError(f"'{misplaced[0]}' is not read inside a source; move it beside it.", field=field)
     report_unknown(value.keys(), SOURCE_KEYS)
     keys = [key for key, its_kind in MEDIA_TYPES.items() if its_kind == kind] + list(ANY_SOURCE_KEYS)
     return [source for key in keys for source in _sources(kind, value.get(key), field)]

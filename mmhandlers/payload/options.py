@@ -137,4 +137,4 @@ def validate(fields: type[F], values: Mapping[str, Any], where: str = "") -> F:
         problem = error.errors(include_input=False)[0]
         cause = problem["msg"].removeprefix("Value error, ").removeprefix("Input ")
         name = where + str(problem["loc"][0]) if problem["loc"] else "options"
-        raise InputError(f"Invalid {name}: {cause[:1].lower()}{cause[1:]}.") from None
+        raise InputError(f"{cause[:1].lower()}{cause[1:]}.", field=name) from None

@@ -100,7 +100,7 @@ class _Dummy(dict[str, Any]):
 def _layers(fields: Layer) -> list[Layer]:
     parameters = fields.get("parameters")
     if parameters is not None and not isinstance(parameters, dict):
-        raise InputError("Invalid parameters: should be an object of options.")
+        raise InputError("should be an object of options.", field="parameters")
     return [fields, parameters or {}]
 
 
@@ -110,7 +110,7 @@ def _read_item(
     if is_conversation(value):
         value = {"messages": value}
     if isinstance(value, dict) and value.get("messages") is None and not is_absent(value.get("inputs")):
-        raise InputError("Invalid inputs: an item holds another 'inputs'; put its fields in the item itself.")
+        raise InputError("an item holds another 'inputs'; put its fields in the item itself.", field="inputs")
     is_bare = not isinstance(value, dict) and not is_absent(value)
     layers = [*_layers(value), *shared] if isinstance(value, dict) else shared
     report_unknown(
@@ -153,7 +153,7 @@ def _first(layers: list[Layer], key: str) -> Any:
 def _read_ranking(query: Any, documents: Any, dialect: Dialect, options: Options, settings: Settings) -> Item:
     if not isinstance(documents, list):
         raise InputError(
-            "Invalid documents: should be a list of strings, or of objects with 'text' and 'image'."
+            "should be a list of strings, or of objects with 'text' and 'image'.", field="documents"
         )
     check_item_count(len(documents), "documents", settings)
     entries = [
@@ -166,9 +166,7 @@ def _read_ranking(query: Any, documents: Any, dialect: Dialect, options: Options
         report_unknown(fields.keys(), CONTENT_KEYS)
         found, unused = find_content([fields], dialect.preferred)
         if not found:
-            raise InputError(
-                f"Invalid {field}: should be a string, or an object with 'text', 'image' or 'video'."
-            )
+            raise InputError("should be a string, or an object with 'text', 'image' or 'video'.", field=field)
         messages.append(Message(role, read_parts(found, options, f"{field}.")))
         warnings += unused
     return Item(tuple(messages), options, form="ranking", warnings=tuple(warnings))
@@ -191,7 +189,7 @@ def _bare_field(value: Any, dialect: Dialect, has_text: bool) -> str:
     if isinstance(value, bytes | bytearray | memoryview):
         return "audio" if dialect.bare == "audio" else "image"
     if not isinstance(value, str):
-        raise InputError("Invalid inputs: an item should be an object or a string.")
+        raise InputError("an item should be an object or a string.", field="inputs")
     if dialect.bare_needs_text and not has_text:
         raise InputError(
             "Send 'messages', or 'image' and 'prompt'. A lone string needs a 'question' beside it."

@@ -114,7 +114,7 @@ class Whisper(AudioModel):
         known = getattr(self.defaults, "lang_to_id", None)
         if f"<|{code}|>" not in (known or ["<|en|>"]):
             raise InputError(
-                "Invalid language: this model does not know it. Give a code such as 'en', or leave it out."
+                "this model does not know it. Give a code such as 'en', or leave it out.", field="language"
             )
         return code if known else None  # an English-only model takes no language token
 

@@ -28,8 +28,9 @@ class ChatWriter:
             text = self.processor.apply_chat_template(turns, tokenize=False, add_generation_prompt=True)
         except TemplateError as error:
             raise InputError(
-                "Invalid messages: the model's chat template refuses them. Most templates want an optional "
-                "system turn, then user and assistant turns in alternation."
+                "the model's chat template refuses them. Most templates want an optional "
+                "system turn, then user and assistant turns in alternation.",
+                field="messages",
             ) from error
         for turn in turns:
             # A template may rewrite earlier answers, for example to leave out their reasoning.
@@ -37,14 +38,15 @@ class ChatWriter:
                 part.get("text", "").strip() not in text for part in turn["content"]
             ):
                 raise InputError(
-                    f"Invalid messages: the model's chat template leaves out a {turn['role']} turn. "
-                    "Move its text into the first system turn, or into a user turn."
+                    f"the model's chat template leaves out a {turn['role']} turn. "
+                    "Move its text into the first system turn, or into a user turn.",
+                    field="messages",
                 )
         for part_type, kind in KINDS.items():
             if kind in self.placeholders and text.count(self.placeholders[kind]) < len(
                 parts_of(messages, part_type)
             ):
-                raise InputError(f"Invalid messages: this model reads {kind} parts only in a user turn.")
+                raise InputError(f"this model reads {kind} parts only in a user turn.", field="messages")
         return text
 
     def adds_special_tokens(self, text: str) -> bool:

@@ -52,7 +52,7 @@ def select_frames(video: Video, usual: Sizing, multiple: int) -> Selection:
     if not isinstance(frames, VideoFile):
         if sizing.video_start or sizing.video_end:
             raise InputError(
-                f"Invalid {video.field}: a list of frames has no start or end; send only those you want."
+                "a list of frames has no start or end; send only those you want.", field=video.field
             )
         indices = [*range(len(frames)), *[len(frames) - 1] * (-len(frames) % multiple)]
         fps = sizing.fps or qwen.FPS
@@ -61,8 +61,8 @@ def select_frames(video: Video, usual: Sizing, multiple: int) -> Selection:
     times = frames.times[first : bisect_right(frames.times, sizing.video_end or math.inf)]
     if not (total := len(times)):
         raise InputError(
-            f"Invalid {video.field}: no frame lies between 'video_start' and 'video_end'. "
-            f"The video lasts {frames.duration:.2f} s."
+            f"no frame lies between 'video_start' and 'video_end'. The video lasts {frames.duration:.2f} s.",
+            field=video.field,
         )
     warnings: tuple[str, ...] = ()
     if sizing.nframes:

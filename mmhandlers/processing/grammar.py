@@ -42,7 +42,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise InputError("Invalid schema: it is too complex to enforce on this answer. Simplify it.")
+            raise InputError("it is too complex to enforce on this answer. Simplify it.", field="schema")
 
 
 class GrammarCompiler:
@@ -69,7 +69,7 @@ class GrammarCompiler:
             # The library's first line names the keyword at fault, which is the caller's way out.
             cause = str(error).partition("\n")[0][:160]
             raise InputError(
-                f"Invalid schema: it cannot be enforced ({cause}). Correct or remove that part."
+                f"it cannot be enforced ({cause}). Correct or remove that part.", field="schema"
             ) from None
         compiled = Grammar(matcher)
         compiled.fresh().allowed(0)  # most that are too complex fail here, off the engine's thread

@@ -9,7 +9,8 @@ import transformers
 from safetensors import safe_open
 
 from mmhandlers.checkpoint.files import ModelFiles
-from mmhandlers.checkpoint.loading import Checkpoint, loading
+from mmhandlers.checkpoint.loading import Checkpoint
+from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.media.parts import Messages, Picture, Text, Video, parts_of, replace_parts
 from mmhandlers.processing.builder import Inputs, Prompt
 from mmhandlers.processing.jobs import Embed, Job

@@ -12,7 +12,8 @@ import soundfile
 import transformers
 from PIL import Image
 
-from mmhandlers.checkpoint.loading import Checkpoint, loading
+from mmhandlers.checkpoint.loading import Checkpoint
+from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Message, Messages, Picture, Sizing, Text
 from mmhandlers.processing.audio import QwenAudio
@@ -124,8 +125,9 @@ def _refuse_control_tokens(chat: ChatWriter, messages: Messages) -> None:
             forms |= {normalizer.normalize_str(form) for form in forms} if normalizer else set()
             if any(chat.control.hide(form) != form for form in forms):
                 raise InputError(
-                    "Invalid text: it holds one of the model's control tokens, such as <|im_end|>, which "
-                    "the backend would obey. Remove it, or put a space inside it."
+                    "it holds one of the model's control tokens, such as <|im_end|>, which "
+                    "the backend would obey. Remove it, or put a space inside it.",
+                    field="text",
                 )
 
 

@@ -151,8 +151,9 @@ def _bad_request(body: bytes) -> MMHandlersError | None:
         return None
     if parameter == "mm_processor_kwargs":
         return InputError(
-            "Invalid max_pixels: the backend would scale this model's images up again. Leave it out, or "
-            "start vLLM with --trust-request-mm-kwargs."
+            "the backend would scale this model's images up again. Leave it out, or "
+            "start vLLM with --trust-request-mm-kwargs.",
+            field="max_pixels",
         )
     if any(sign in message for sign in CONTEXT_SIGNS):
         return TooLong(
@@ -160,5 +161,5 @@ def _bad_request(body: bytes) -> MMHandlersError | None:
             "'max_pixels'."
         )
     if name := next((name for name in OPTIONS if parameter == name or message.startswith(name)), None):
-        return InputError(f"Invalid {name}: the backend does not accept this value. Change it.")
+        return InputError("the backend does not accept this value. Change it.", field=name)
     return None

@@ -8,8 +8,7 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
 
-from mmhandlers.errors import InferenceError, MMHandlersError
-from mmhandlers.failures import CLOSED, own_error
+from mmhandlers.errors import CLOSED, InferenceError, MMHandlersError, own_error
 from mmhandlers.processing.builder import Model, Prompt
 from mmhandlers.processing.jobs import Generation, Result, Sampling
 from mmhandlers.remote.answer import Answer

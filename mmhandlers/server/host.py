@@ -62,7 +62,7 @@ def _fields(form: Form) -> dict[str, Any]:
     fields: dict[str, Any] = {}
     for name, given in form.items():
         if b"" in given:
-            raise InputError(f"Invalid {printable(name)}: the file is empty. Send its content.")
+            raise InputError("the file is empty. Send its content.", field=printable(name))
         values: list[Any] = given
         if name in ("query", "documents"):
             values = [{"image": value} if isinstance(value, bytes) else value for value in given]
@@ -71,7 +71,7 @@ def _fields(form: Form) -> dict[str, Any]:
         if name in LISTS or (name in CONTENT["image"] and len(values) > 1):
             fields[name] = values
         elif len(values) > 1:
-            raise InputError(f"Invalid {printable(name)}: it was sent {len(values)} times; send it once.")
+            raise InputError(f"it was sent {len(values)} times; send it once.", field=printable(name))
         else:
             fields[name] = values[0]
     return fields

@@ -6,8 +6,7 @@ from typing import Any
 from PIL import Image
 from starlette.responses import JSONResponse, Response
 
-from mmhandlers.errors import InputError
-from mmhandlers.failures import own_error
+from mmhandlers.errors import InputError, own_error
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.failures import damaged, failing_as
 from mmhandlers.media.sniff import image_format

@@ -26,8 +26,9 @@ def honoured(
     for name, value in body.items():
         if not (value is None or name in known or name in LABELS or value in (neutral or {}).get(name, ())):
             raise InputError(
-                f"Invalid {printable(name)}: this server cannot honour it, so leave it out. "
-                f"This route takes {', '.join(sorted(known))}."
+                f"this server cannot honour it, so leave it out. "
+                f"This route takes {', '.join(sorted(known))}.",
+                field=printable(name),
             )
     return {name: value for name, value in body.items() if name in known and value is not None}
 
@@ -36,7 +37,7 @@ def flag(parameters: dict[str, Any], name: str) -> bool:
     """Take a switch out of the parameters."""
     value = parameters.pop(name, False)
     if not isinstance(value, bool):
-        raise InputError(f"Invalid {name}: should be true or false.")
+        raise InputError("should be true or false.", field=name)
     return value
 
 

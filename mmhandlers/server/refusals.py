@@ -1,14 +1,12 @@
 """From an error to its status and its body, in the host's shape or in OpenAI's."""
 
-import re
 from collections.abc import Mapping
 from typing import Any
 
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from mmhandlers.errors import InputError, MMHandlersError
-from mmhandlers.failures import settled
+from mmhandlers.errors import InputError, MMHandlersError, detached
 
 GONE = 499  # nginx's number for a client that left; it reaches only the log and the metrics
 CODES = {
@@ -17,7 +15,6 @@ CODES = {
     429: "rate_limit_exceeded",
     503: "model_loading",
 }
-NAMED_FIELD = re.compile(r"Invalid ([\w.\[\]]+):")  # how our errors name a field
 
 
 class Refusal(MMHandlersError):
@@ -36,19 +33,19 @@ def status_of(error: Exception) -> int:
 
 
 def openai_error(error: MMHandlersError) -> dict[str, Any]:
-    status, field = status_of(error), NAMED_FIELD.match(str(error))
+    status = status_of(error)
     kind = "server_error" if status >= 500 else "rate_limit_error" if status == 429 else None
     return {
         "error": {
             "message": str(error),
             "type": kind or "invalid_request_error",
-            "param": field and field[1],
+            "param": error.field if isinstance(error, InputError) else None,
             "code": CODES.get(status),
         }
     }
 
 
 def error_response(request: Request, failure: Exception) -> JSONResponse:
-    error = settled(failure)
+    error = detached(failure)
     body = openai_error(error) if request.scope["path"].startswith("/v1/") else {"error": str(error)}
     return JSONResponse(body, status_of(error), error.headers if isinstance(error, Refusal) else None)

@@ -47,7 +47,7 @@ class AudioTask(Task):
         if self.model.only_transcribes:
             return self._transcribe(recordings, options)
         if options.language:
-            raise InputError("Invalid language: only Whisper takes it. Name the language in the prompt.")
+            raise InputError("only Whisper takes it. Name the language in the prompt.", field="language")
         if item.form != "messages":
             messages = (Message("user", (*recordings, Text((item.text or PROMPT).strip()))),)
         uses_template = item.form == "messages" or bool(options.system)
@@ -57,7 +57,7 @@ class AudioTask(Task):
     def _transcribe(self, recordings: list[Audio], options: AudioOptions) -> list[Generate]:
         sampling = replace(sampling_from(options, self.model.context, temperature=0), stop_loops=True)
         if sampling.schema:
-            raise InputError("Invalid response_format: Whisper only transcribes, and cannot follow a schema.")
+            raise InputError("Whisper only transcribes, and cannot follow a schema.", field="response_format")
         windows = (window for audio in recordings for window in self.model.windows(audio))
         windows = (window for window in windows if not is_silence(window.samples, window.rate))
         return [
@@ -68,7 +68,7 @@ class AudioTask(Task):
         """One prompt for the whole recording if the context holds it; else one for each window."""
         recordings = parts_of(job.messages, Audio)
         if options.segments and len(recordings) != 1:
-            raise InputError("Invalid segments: it needs a request with exactly one recording.")
+            raise InputError("it needs a request with exactly one recording.", field="segments")
         if not options.segments:
             if len(recordings) != 1 or self.model.fits(job):
                 return [job]
@@ -125,7 +125,7 @@ def _stretch(part: Audio, options: AudioOptions) -> Audio:
     stretch = part.between(round(options.start * part.rate), stop)
     if not len(stretch.samples):
         raise InputError(
-            f"Invalid start: it should come before 'end', and {part.field} lasts {part.seconds:.2f} s."
+            f"it should come before 'end', and {part.field} lasts {part.seconds:.2f} s.", field="start"
         )
     return stretch
 

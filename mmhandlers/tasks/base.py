@@ -77,7 +77,7 @@ def sampling_from(
     schema = schema or (options.response_format.required if options.response_format else None)
     if schema and options.stop:
         raise InputError(
-            "Invalid stop: it could cut the JSON that the schema asks for. Send one or the other."
+            "it could cut the JSON that the schema asks for. Send one or the other.", field="stop"
         )
     if options.do_sample is False:
         temperature = 0

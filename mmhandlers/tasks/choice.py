@@ -9,7 +9,7 @@ from safetensors import safe_open
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from mmhandlers.checkpoint.files import INDEX_FILE, ModelFiles, holds_weights
-from mmhandlers.checkpoint.loading import loading
+from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.errors import StartupError
 from mmhandlers.models.dual_encoder import is_dual_encoder
 from mmhandlers.models.laguna.spec import SPEC_FILE, holds_checkpoint

@@ -167,7 +167,7 @@ def _has_content(messages: Messages) -> bool:
 def _cut(vector: np.ndarray, dimensions: int | None) -> np.ndarray:
     if dimensions and dimensions > len(vector):
         raise InputError(
-            f"Invalid dimensions: this model's vectors have {len(vector)}; ask for that many or fewer."
+            f"this model's vectors have {len(vector)}; ask for that many or fewer.", field="dimensions"
         )
     return vector[:dimensions]
 

@@ -55,7 +55,7 @@ class OcrTask(Task):
     def prepare(self, item: Item[OcrOptions]) -> Iterable[Generate]:
         options, pictures = item.options, parts_of(item.messages, Picture)
         if videos := parts_of(item.messages, Video):
-            raise InputError(f"Invalid {videos[0].field}: this task reads images and documents, not video.")
+            raise InputError("this task reads images and documents, not video.", field=videos[0].field)
         if not pictures:
             raise InputError("No image was given: send 'image', as base64, a data URI or a URL.")
         messages = with_system(self._with_prompt(item.messages, options), options.system)
@@ -72,7 +72,7 @@ class OcrTask(Task):
         has_prompt = any(part.text for part in parts_of((last,), Text))
         if options.mode and (has_prompt or options.json_schema):
             raise InputError(
-                "Invalid mode: it chooses the prompt, as 'prompt' and 'schema' do. Send only one."
+                "it chooses the prompt, as 'prompt' and 'schema' do. Send only one.", field="mode"
             )
         if has_prompt:
             return messages

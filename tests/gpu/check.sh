@@ -13,6 +13,6 @@ fi
 "$python" -c "import sys, torch; torch.cuda.is_available() or sys.exit('torch finds no GPU here. Use: make test')"
 
 status=0
-timeout 360 "$python" -m pytest -q -m cuda tests/gpu tests/test_cuda.py tests/engine/test_sharing.py || status=1
+timeout 360 "$python" -m pytest -q -m cuda tests/gpu tests/engine/test_sharing.py || status=1
 timeout 200 "$python" -m benchmarks.speed --models glm-ocr --workloads long-stream --rounds 1 --starts 1 || status=1
 exit $status

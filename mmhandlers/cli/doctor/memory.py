@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass
 
-from mmhandlers.checkpoint.loading import BYTES_PER_WEIGHT, WEIGHTS_SHARE_OF_GPU
+from mmhandlers.checkpoint.loading import WEIGHTS_SHARE_OF_GPU
+from mmhandlers.checkpoint.quantization import BYTES_PER_WEIGHT
 from mmhandlers.settings import Settings
 
 GB = 1e9

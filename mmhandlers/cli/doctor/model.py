@@ -12,11 +12,13 @@ from huggingface_hub import snapshot_download
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from mmhandlers.checkpoint.files import ModelFiles
-from mmhandlers.checkpoint.loading import NOT_QUANTIZED, PROCESSOR_FILES, Checkpoint, loading
+from mmhandlers.checkpoint.loading import PROCESSOR_FILES, Checkpoint
 from mmhandlers.checkpoint.placement import Placement
+from mmhandlers.checkpoint.quantization import NOT_QUANTIZED
+from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.cli.doctor.report import Report
 from mmhandlers.cli.doctor.weights import outline, read_shapes
-from mmhandlers.errors import StartupError
+from mmhandlers.errors import RemoteCodeError, StartupError
 from mmhandlers.models.dual_encoder import is_dual_encoder
 from mmhandlers.models.laguna.projectors import load_projector
 from mmhandlers.models.laguna.spec import WEIGHTS_FILE, find_checkpoint, read_spec
@@ -110,8 +112,8 @@ class ModelCheck:
         _check_tokenizer(holder)
         try:
             processor = self._checkpoint(files).processor()
-        except StartupError as error:
-            if not (self.settings.trust_remote_code and "trust_remote_code" in str(error).lower()):
+        except RemoteCodeError:
+            if not self.settings.trust_remote_code:
                 raise
             self.report.warnings.append(
                 f"The processor of {files.source} is remote code; only --run tries it."

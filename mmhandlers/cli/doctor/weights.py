@@ -8,7 +8,7 @@ from huggingface_hub import HfApi
 from safetensors import SafetensorError, safe_open
 
 from mmhandlers.checkpoint.files import INDEX_FILE, ModelFiles
-from mmhandlers.checkpoint.loading import loading, refuse_missing
+from mmhandlers.checkpoint.strictness import loading, refuse_missing
 from mmhandlers.errors import StartupError
 
 Shapes = dict[str, list[int]]

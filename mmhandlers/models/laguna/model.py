@@ -11,9 +11,11 @@ import transformers
 from huggingface_hub import snapshot_download
 from PIL import Image
 
+from mmhandlers.checkpoint.adapters import apply_adapter
 from mmhandlers.checkpoint.files import ModelFiles
-from mmhandlers.checkpoint.loading import Checkpoint, apply_adapter, loading
+from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.checkpoint.placement import Placement, choose_device, choose_placement
+from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.errors import InputError, StartupError
 from mmhandlers.media.loading import Intake
 from mmhandlers.media.parts import Message, Picture, Text, naming, parts_of

@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from mmhandlers.checkpoint.loading import loading
+from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.models.laguna.spec import Spec
 
 

@@ -52,13 +52,13 @@ def _read(call: Call) -> dict[str, Any]:
     known = {"messages", "stream", "stream_options", *TOKEN_LIMIT_KEYS, *task_options(call)}
     item = honoured(call.body.json(), known, NEUTRAL)
     if not isinstance(item.get("messages"), list):
-        raise InputError("Invalid messages: should be a list of at least one {'role', 'content'} object.")
+        raise InputError("should be a list of at least one {'role', 'content'} object.", field="messages")
     for index, turn in enumerate(item["messages"]):
         if isinstance(turn, dict):
             _check_turn(turn, f"messages[{index}]")
     streaming = item.pop("stream_options", {})
     if not isinstance(streaming, dict):
-        raise InputError('Invalid stream_options: should be an object, such as {"include_usage": true}.')
+        raise InputError('should be an object, such as {"include_usage": true}.', field="stream_options")
     return item | honoured(streaming, {"include_usage"}, {"include_obfuscation": (False,)})
 
 
@@ -66,11 +66,11 @@ def _check_turn(turn: dict[str, Any], field: str) -> None:
     """OpenAI's parameters inside a message, which the handler's reader passes over."""
     for key in ("name", "function_call"):
         if turn.get(key):
-            raise InputError(f"Invalid {field}.{key}: only the parts in 'content' can reach the model.")
+            raise InputError("only the parts in 'content' can reach the model.", field=f"{field}.{key}")
     for index, part in enumerate(turn["content"] if isinstance(turn.get("content"), list) else ()):
         image = part.get("image_url") if isinstance(part, dict) else None
         if isinstance(image, dict) and image.get("detail") == "low":
-            raise InputError(f"Invalid {field}.content[{index}].image_url.detail: use 'max_pixels' for this.")
+            raise InputError("use 'max_pixels' for this.", field=f"{field}.content[{index}].image_url.detail")
 
 
 async def _chunks(stream: Stream, head: dict[str, Any], wants_usage: bool) -> AsyncIterator[Event]:

@@ -8,8 +8,7 @@ from typing import Any
 
 from starlette.responses import StreamingResponse
 
-from mmhandlers.errors import InferenceError
-from mmhandlers.failures import settled
+from mmhandlers.errors import InferenceError, detached
 from mmhandlers.payload.request import Item
 from mmhandlers.server.gate import Call
 from mmhandlers.server.monitoring import report_status
@@ -83,7 +82,7 @@ def event_response(call: Call, events: AsyncIterator[Event], closing: str = "") 
             async for event in events:
                 yield ": ping\n\n" if event is None else f"data: {json.dumps(event)}\n\n"
         except Exception as failure:
-            error = settled(failure)
+            error = detached(failure)
             report_status(call.request.scope, status_of(error))
             yield f"data: {json.dumps(openai_error(error))}\n\n"
         else:

@@ -14,6 +14,7 @@ from mmhandlers.server.parameters import honoured, require_kind, warnings_of
 
 KNOWN = ("file", "language", "prompt", "response_format", "stream", "temperature")
 NEUTRAL = {"chunking_strategy": ("auto",)}
+UPLOAD_FIELD = "messages[0].content[0]"
 INSTRUCTION = "Transcribe this audio."  # for a model that can do other things too
 
 
@@ -22,14 +23,16 @@ async def transcribe(call: Call) -> Response:
     fields = _fields(call)
     shape, streams = fields.get("response_format", "json"), fields.get("stream", "false").lower()
     if shape not in ("json", "text"):
-        raise InputError("Invalid response_format: should be json or text; the others need word timings.")
+        raise InputError("should be json or text; the others need word timings.", field="response_format")
     if streams not in ("true", "false"):
-        raise InputError("Invalid stream: should be true or false.")
+        raise InputError("should be true or false.", field="stream")
     item = _item(fields, call.service.task.model.only_transcribes)
     try:
         return await _respond(call, item, shape, streams == "true")
     except InputError as error:  # the caller sent no messages
-        raise type(error)(str(error).replace("messages[0].content[0]", "file")) from None
+        error.args = (str(error).replace(UPLOAD_FIELD, "file"),)
+        error.field = error.field and error.field.replace(UPLOAD_FIELD, "file")
+        raise
 
 
 async def _respond(call: Call, item: dict[str, Any], shape: str, streams: bool) -> Response:
@@ -49,10 +52,10 @@ def _fields(call: Call) -> dict[str, Any]:
     form = call.body.form or {}
     for name, values in form.items():
         if name in KNOWN and (len(values) > 1 or isinstance(values[0], bytes) != (name == "file")):
-            raise InputError(f"Invalid {name}: send one {'upload' if name == 'file' else 'text'}.")
+            raise InputError(f"send one {'upload' if name == 'file' else 'text'}.", field=name)
     fields = honoured({name: values[0] or None for name, values in form.items()}, KNOWN, NEUTRAL)
     if "file" not in fields:
-        raise InputError("Invalid file: send a recording in a multipart form, as in curl -F file=@memo.m4a.")
+        raise InputError("send a recording in a multipart form, as in curl -F file=@memo.m4a.", field="file")
     return fields
 
 
@@ -61,7 +64,7 @@ def _item(fields: dict[str, Any], only_transcribes: bool) -> dict[str, Any]:
     if not only_transcribes:
         content.append({"type": "text", "text": fields.get("prompt", INSTRUCTION)})
     elif "prompt" in fields:
-        raise InputError("Invalid prompt: Whisper is given no text here, so leave it out.")
+        raise InputError("Whisper is given no text here, so leave it out.", field="prompt")
     return {
         "messages": [{"role": "user", "content": content}],
         "language": fields.get("language"),

@@ -51,7 +51,7 @@ def _rerank(call: Call) -> Response:
     returns_documents = flag(item, "return_documents")
     if not isinstance(item.get("documents"), list):
         raise InputError(
-            "Invalid documents: should be a list of strings, or of objects with 'text' and 'image'."
+            "should be a list of strings, or of objects with 'text' and 'image'.", field="documents"
         )
     item["query"] = _content(item.get("query"), "query")
     item["documents"] = [_content(entry, "documents") for entry in item["documents"]]
@@ -70,8 +70,9 @@ def _content(entry: Any, field: str) -> dict[str, Any]:
         return {"text": entry}
     if not isinstance(entry, dict) or not entry.keys() <= CONTENT_KEYS:
         raise InputError(
-            f"Invalid {field}: should hold strings, or objects with only 'text', 'image' and 'video'. "
-            "Token ids cannot be used, as they belong to another tokenizer."
+            "should hold strings, or objects with only 'text', 'image' and 'video'. "
+            "Token ids cannot be used, as they belong to another tokenizer.",
+            field=field,
         )
     return entry
 
