@@ -29,6 +29,9 @@ class AnyEngine(Protocol):
     queued_bytes: int
     group_bytes: int
 
+    @property
+    def encode(self) -> Callable[[Job], Prompt]: ...
+
     def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]: ...
 
 
@@ -109,7 +112,7 @@ class Run:
         work, index = job
         began = time.perf_counter()
         prompt = self._attempt(self._check_time) or on_a_passing_thread(
-            self._attempt, self.task.model.encode, work.jobs[index]
+            self._attempt, self.engine.encode, work.jobs[index]
         )
         if isinstance(prompt, LimitError):  # a decoder that ran out of time says so in its own way
             prompt = self._attempt(self._check_time) or prompt

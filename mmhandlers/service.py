@@ -16,7 +16,7 @@ from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import InferenceError, MMHandlersError, StartupError
 from mmhandlers.media.ahead import on_a_passing_thread
 from mmhandlers.media.budget import Budget
-from mmhandlers.models.registry import LOADERS
+from mmhandlers.models.registry import family_of
 from mmhandlers.payload.request import Item, Request, read_request
 from mmhandlers.pipeline import Run
 from mmhandlers.remote.connect import connect
@@ -40,7 +40,7 @@ class Service:
         self.engine, where = on_a_passing_thread(_start_engine, task_type, files, settings)
         self.close = weakref.finalize(self, self.engine.close)  # also when it is dropped, and at exit
         try:
-            self.task = task_type(self.engine.model, settings)
+            self.task = task_type(self.engine.builder, settings)
             self._warm_up()
         except BaseException:
             self.close()
@@ -74,14 +74,14 @@ class Service:
         return outcomes
 
     def _warm_up(self) -> None:
-        """A model that cannot answer must fail now, not at a user's first request."""
-        model = self.engine.model
+        """Run one job, so that a model that cannot answer fails now and not at a user's first request."""
+        builder = self.engine.builder
         try:
-            prompts = [on_a_passing_thread(model.encode, job) for job in model.warm_up_jobs()]
+            prompts = [on_a_passing_thread(self.engine.encode, job) for job in builder.warm_up_jobs()]
             for future in self.engine.submit(prompts, lambda: None):
                 future.result()
         except MMHandlersError as error:
-            raise StartupError(f"{model.source} loaded, but failed its first request. {error}") from error
+            raise StartupError(f"{builder.source} loaded, but failed its first request. {error}") from error
 
 
 def _start_engine(
@@ -91,10 +91,12 @@ def _start_engine(
     if settings.backend_url:
         remote = connect(task, files, settings)
         return remote, f"backend={remote.client.address}"
+    family = family_of(files, task.model_kind)
     placement = choose_placement(settings.device, settings.dtype, task.prefers_float16)
     if placement.device.type == "cuda" and torch.cuda.memory_reserved(placement.device):
         free_unused_memory()  # or what an earlier handler left would count as taken
-    model = LOADERS[task.model_kind](Checkpoint(files, placement, settings, settings.quantize))
-    model.context = min(model.context, settings.max_context)  # some configs allow far more than memory does
+    model = family.load(Checkpoint(files, placement, settings, settings.quantize), task.model_kind)
+    # Some configs allow far more than memory does.
+    model.builder.context = min(model.builder.context, settings.max_context)
     dtype = str(model.network.dtype).removeprefix("torch.")
     return Engine(model, settings), f"device={model.network.device} dtype={dtype}"

@@ -49,6 +49,10 @@ class ModelFiles:
         except ValueError as error:
             raise StartupError(f"{name} in {self.source} is not valid JSON: {error}.") from None
 
+    def model_type(self) -> str:
+        config = self.base().json("config.json")
+        return str(config.get("model_type") or "") if isinstance(config, dict) else ""
+
     def pipeline_tag(self) -> str | None:
         found = re.search(r"^pipeline_tag:\s*['\"]?([\w-]+)", self.text("README.md"), re.MULTILINE)
         return found[1] if found else None

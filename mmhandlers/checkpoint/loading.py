@@ -32,6 +32,13 @@ class Checkpoint:
     def config(self) -> Any:
         return self._load(transformers.AutoConfig, self.files.base(), "config")
 
+    def generation_config(self) -> Any:
+        base = self.files.base()
+        with loading(f"the generation config of {base.source}"):
+            if own := base.json("generation_config.json"):
+                return transformers.GenerationConfig.from_dict(own)
+            return transformers.GenerationConfig.from_model_config(self.config())
+
     def processor(self, auto_class: Any = transformers.AutoProcessor) -> Any:
         base = self.files.base()
         own = base == self.files or any(self.files.path(name) for name in PROCESSOR_FILES)

@@ -9,9 +9,10 @@ import torch
 
 from mmhandlers.engine.detokenizer import Detokenizer
 from mmhandlers.engine.sequence import CheckWanted, MediumSpan, Sequence
-from mmhandlers.engine.stopping import before_stop, ending_warnings, is_looping, settled_part
+from mmhandlers.engine.stopping import before_stop, certain_part, ending_warnings, is_looping
 from mmhandlers.errors import InferenceError
-from mmhandlers.processing.builder import Model, Prompt
+from mmhandlers.network.model import Model
+from mmhandlers.processing.builder import Prompt
 from mmhandlers.processing.jobs import COLDEST, Embedding, FinishReason, Generation
 
 if TYPE_CHECKING:
@@ -24,18 +25,18 @@ class Answer(Sequence, ABC):
     """A sequence with its prompt. Each kind reads the last hidden state out in its own way."""
 
     def __init__(self, model: Model, prompt: Prompt, check_wanted: CheckWanted) -> None:
-        layout = prompt.layout  # only the fast path has one
+        positions = prompt.positions  # only the fast path has one
         media = (
-            [MediumSpan(int(each.places[0]), int(each.places[-1]) + 1, each) for each in layout.media]
-            if layout
+            [MediumSpan(int(each.places[0]), int(each.places[-1]) + 1, each) for each in positions.media]
+            if positions
             else []
         )
         most_tokens = prompt.sampling.max_new_tokens if prompt.sampling else 0
-        super().__init__(layout.keys if layout else (), media, most_tokens, check_wanted)
+        super().__init__(positions.keys if positions else (), media, most_tokens, check_wanted)
         self.model = model
         self.prompt = prompt
         # A token after the prompt stands at its place plus this: media can take fewer positions than places.
-        self.position_shift = layout.next_position - self.prompt_length if layout else 0
+        self.position_shift = positions.next_position - self.prompt_length if positions else 0
 
     @classmethod
     @abstractmethod
@@ -84,13 +85,13 @@ class TextAnswer(Answer):
         self.samples = (sampling.temperature or 0) > COLDEST and sampling.top_k != 1
         self.penalty = sampling.repetition_penalty or 1.0
         self.grammar = prompt.grammar and prompt.grammar.fresh()
-        self._detokenizer = Detokenizer(model.text_of)
+        self._detokenizer = Detokenizer(model.builder.text_of)
         # A token holds at least one byte, so a stop string ends within this many.
         self._stop_reach = max((len(stop.encode()) for stop in sampling.stop), default=0) + 1
 
     @property
     def penalised_tokens(self) -> list[int]:
-        return self.model.penalised_prompt_tokens(self.prompt) + self.tokens
+        return self.model.builder.penalised_prompt_tokens(self.prompt) + self.tokens
 
     @classmethod
     def read_out(cls, runner: "ModelRunner", answers: list[Self], hidden: torch.Tensor) -> torch.Tensor:
@@ -107,28 +108,28 @@ class TextAnswer(Answer):
         self.keys.append(token)
         if self.grammar:
             self.grammar.accept(token)
-        if token in self.model.stop_ids:
+        if token in self.model.builder.stop_ids:
             self._finish(self.tokens[:-1], "stop")
         elif (self.sampling.stop and self._wrote_a_stop()) or (self.grammar and self.grammar.is_complete):
             self._finish(self.tokens, "stop")
-        elif self.sampling.stop_loops and is_looping(self.tokens, self.model):
+        elif self.sampling.stop_loops and is_looping(self.tokens, self.model.builder):
             self._finish(self.tokens, "repetition")
         elif len(self.tokens) >= self.sampling.max_new_tokens:
             self._finish(self.tokens, "length")
         elif self.prompt.on_text:
-            self.prompt.on_text(settled_part(self._detokenizer.text(self.tokens), self.sampling.stop))
+            self.prompt.on_text(certain_part(self._detokenizer.text(self.tokens), self.sampling.stop))
 
     def _wrote_a_stop(self) -> bool:
-        tail = self.model.text_of(self.tokens[-self._stop_reach :])
+        tail = self.model.builder.text_of(self.tokens[-self._stop_reach :])
         return any(
             stop in tail and stop in self._detokenizer.text(self.tokens) for stop in self.sampling.stop
         )
 
     def _finish(self, tokens: list[int], reason: FinishReason) -> None:
-        text = before_stop(self.model.text_of(tokens), self.sampling.stop)
+        text = before_stop(self.model.builder.text_of(tokens), self.sampling.stop)
         written, common = len(self.tokens), self._common()
         common["warnings"] += ending_warnings(
-            reason, written, self.prompt.length + written >= self.model.context
+            reason, written, self.prompt.length + written >= self.model.builder.context
         )
         self.future.set_result(
             Generation(text=text, finish_reason=reason, completion_tokens=written, **common)

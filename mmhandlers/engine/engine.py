@@ -19,7 +19,8 @@ from mmhandlers.engine.sequence import CheckWanted
 from mmhandlers.engine.startup.batching import start_batching
 from mmhandlers.engine.startup.probes import Batching
 from mmhandlers.errors import CLOSED, InferenceError, StartupError
-from mmhandlers.processing.builder import Model, Prompt
+from mmhandlers.network.model import Model
+from mmhandlers.processing.builder import Prompt
 from mmhandlers.processing.jobs import Result
 from mmhandlers.settings import MB, Settings
 
@@ -33,6 +34,7 @@ LOST = "The server's GPU has failed, and the server is ending so that it is rest
 class Engine:
     def __init__(self, model: Model, settings: Settings) -> None:
         self.model = model
+        self.builder, self.encode = model.builder, model.encode
         is_on_gpu = model.network.device.type == "cuda"
         # How much one request may have ready and waiting. A GPU needs many pages at once to be kept busy,
         # but must not idle until they are all prepared.
@@ -86,7 +88,7 @@ class Engine:
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
                 self.batching: Batching
                 self.batching, self.batch_size = start_batching(self.model, settings)
-                self.packer = WeightPacker(self.model.network, settings)
+                self.packer = WeightPacker(self.model, settings)
                 started.set_result(None)
                 while self._wait_for_work():
                     self._work()

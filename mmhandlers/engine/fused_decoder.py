@@ -8,8 +8,8 @@ from torch.nn.functional import linear
 
 from mmhandlers.engine.attention.paged import PagedPlan
 from mmhandlers.engine.kernels.table import Kernels
-from mmhandlers.engine.layer_parts import LayerParts
 from mmhandlers.network.decoder import Decoder
+from mmhandlers.network.layer_parts import LayerParts
 
 Projection = list[tuple[torch.Tensor, torch.Tensor | None]]  # weights and biases that read the same input
 
@@ -23,7 +23,7 @@ class FusedDecoder:
         They were loaded into one large block, which torch cannot give back to the card in part.
         """
         self.text = decoder.text
-        parts = [LayerParts.of(layer) for layer in self.text.layers]
+        parts = [LayerParts.of(layer, decoder.layer_form) for layer in self.text.layers]
         qkv, _, gate_up, _ = (
             len(parts) * sum(each.weight.nbytes for each in group) for group in parts[0].projections
         )

@@ -15,11 +15,12 @@ from mmhandlers.engine.pauses import Abandoned, pausing
 from mmhandlers.engine.sampler import Sampler, SerialSampler
 from mmhandlers.engine.steps import Backoff
 from mmhandlers.errors import MMHandlersError, OutOfMemory, detached
-from mmhandlers.processing.builder import Inputs, Model
+from mmhandlers.network.model import Model
+from mmhandlers.processing.builder import Inputs
+from mmhandlers.processing.positions import PER_TOKEN
 
 logger = logging.getLogger(__name__)
 
-PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 # The answers choose their own tokens, so generate() must leave the scores as they are.
 NEUTRAL: dict[str, Any] = {
     "do_sample": False,
@@ -96,12 +97,12 @@ class PaddedBatching:
         return None
 
     def _generate(self, batch: list[TextAnswer], inputs: Inputs, between_tokens: Callable[[], Any]) -> None:
-        choose = _AnswersChoose(batch, self.sampler, self.model.pad_id, between_tokens)
+        choose = _AnswersChoose(batch, self.sampler, self.model.builder.pad_id, between_tokens)
         self.model.generate(
             inputs,
             **NEUTRAL,
             max_new_tokens=max(answer.sampling.max_new_tokens for answer in batch),
-            pad_token_id=self.model.pad_id,
+            pad_token_id=self.model.builder.pad_id,
             logits_processor=LogitsProcessorList([choose]),
             stopping_criteria=StoppingCriteriaList([_AnswersStop(batch)]),
         )
@@ -174,7 +175,7 @@ def collate(prompts: Sequence[Inputs], model: Model) -> Inputs:
     for name, first in prompts[0].items():
         values = [prompt[name] for prompt in prompts]
         if name in PER_TOKEN:
-            padding = model.pad_id if name == "input_ids" else 0
+            padding = model.builder.pad_id if name == "input_ids" else 0
             batch[name] = torch.nn.utils.rnn.pad_sequence(
                 [value[0] for value in values],
                 batch_first=True,

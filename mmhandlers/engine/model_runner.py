@@ -16,7 +16,7 @@ from mmhandlers.engine.sampler import Sampler, SerialSampler
 from mmhandlers.engine.sequence import Chunk
 from mmhandlers.engine.steps import Decode, Forward
 from mmhandlers.engine.transfers import Download, Transfers
-from mmhandlers.processing.builder import Model
+from mmhandlers.network.model import Model
 from mmhandlers.processing.positions import Medium
 
 
@@ -118,10 +118,10 @@ class ModelRunner(ABC):
 def _tokens_over_positions(chunk: Chunk) -> np.ndarray:
     """[1 + axes, tokens]. An answer that was put back is prefilled along with its prompt."""
     answer = cast(Answer, chunk.sequence)
-    layout = answer.prompt.layout
-    assert layout
+    positions = answer.prompt.positions
+    assert positions
     own = slice(chunk.start, chunk.stop)
-    prompt = np.vstack([layout.ids.numpy()[own], layout.positions.numpy()[..., own]])
+    prompt = np.vstack([positions.ids.numpy()[own], positions.coordinates.numpy()[..., own]])
     places = np.arange(max(chunk.start, answer.prompt_length), chunk.stop)
     written = np.tile(places + answer.position_shift, (len(prompt), 1))
     written[0] = np.array([answer.keys[place] for place in places])

@@ -16,7 +16,7 @@ from transformers import AttentionInterface, vision_utils
 from mmhandlers.engine.attention.varlen import Lengths
 from mmhandlers.engine.kernels.table import Kernel
 from mmhandlers.engine.transfers import Transfers
-from mmhandlers.network.decoder import Decoder
+from mmhandlers.network.decoder import Decoder, configured
 from mmhandlers.processing.positions import Medium
 
 NAME = "mmhandlers_flash_varlen"  # with "flash" in its name, an attention is given the media's bounds
@@ -49,14 +49,10 @@ def _attend(module: Any, *states: torch.Tensor, **named: Any) -> tuple[torch.Ten
 AttentionInterface.register(NAME, _attend)
 
 
-def has_grid_tower(decoder: Decoder) -> bool:
-    return decoder.has_3d_positions and hasattr(decoder.base, "visual")
-
-
 def packed_features(
     decoder: Decoder, media: list[Medium], kernel: Kernel, transfers: Transfers
 ) -> Sequence[torch.Tensor]:
-    """As `Decoder.features`."""
+    """Encode media, as `Decoder.features` does."""
     tower = decoder.base.visual
     is_video = "video_grid_thw" in media[0].inputs
     pixels, grid = (
@@ -67,15 +63,13 @@ def packed_features(
     patches = torch.cat([medium.inputs[pixels].to(transfers.device).to(tower.dtype) for medium in media])
     derived = _derived_from(grids, tower, transfers)
     token = _attention.set(_Attention(kernel, transfers))
-    config, embed = tower.config, tower.patch_embed
-    usual = config._attn_implementation
-    config._attn_implementation = NAME
+    embed = tower.patch_embed
     if type(embed.proj) is torch.nn.Conv3d:  # its kernel covers a whole patch, and cuDNN is slow at that
         embed.forward = lambda patches: linear(patches, embed.proj.weight.flatten(1), embed.proj.bias)
     try:
-        output = tower(patches, grid_thw=grids, **derived)
+        with configured(tower.config, "_attn_implementation", NAME):
+            output = tower(patches, grid_thw=grids, **derived)
     finally:
-        config._attn_implementation = usual
         vars(embed).pop("forward", None)
         _attention.reset(token)
     features = torch.stack([output.pooler_output, *(getattr(output, "deepstack_features", None) or ())])

@@ -17,7 +17,7 @@ from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.packed_tower import packed_features
 from mmhandlers.engine.prefix_cache import PAGE
 from mmhandlers.engine.sequence import Chunk
-from mmhandlers.processing.builder import Model
+from mmhandlers.network.model import Model
 from mmhandlers.processing.positions import Medium
 
 ON_DEVICE = -1  # in place of a token that the host has not read yet

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from mmhandlers.processing.builder import Model
+from mmhandlers.processing.builder import PromptBuilder
 from mmhandlers.processing.jobs import FinishReason
 
 CHECK_EVERY = 32  # tokens
@@ -21,8 +21,8 @@ def before_stop(text: str, stops: Sequence[str]) -> str:
     return text[: min((text.index(stop) for stop in stops if stop in text), default=None)]
 
 
-def settled_part(text: str, stops: Sequence[str]) -> str:
-    """Of an unfinished text: without half a character, or what may turn out to open a stop string."""
+def certain_part(text: str, stops: Sequence[str]) -> str:
+    """Trim an unfinished text of half a character, and of what may turn out to open a stop string."""
     text = text.rstrip("\N{REPLACEMENT CHARACTER}")
     openings = (end for stop in stops for end in range(len(stop)) if text.endswith(stop[:end]))
     return text[: len(text) - max(openings, default=0)]
@@ -38,16 +38,16 @@ def ending_warnings(reason: FinishReason, written: int, fills_context: bool) -> 
     return ()
 
 
-def is_looping(tokens: list[int], model: Model) -> bool:
+def is_looping(tokens: list[int], builder: PromptBuilder) -> bool:
     """Tell a model that is stuck from a page that really repeats itself."""
     if len(tokens) % CHECK_EVERY or len(tokens) < SHORTEST_LOOP:
         return False
-    backwards = np.array([token for token in reversed(tokens) if token not in model.layout_ids])
+    backwards = np.array([token for token in reversed(tokens) if token not in builder.location_ids])
     for unit in (np.flatnonzero(backwards[1 : LONGEST_UNIT + 1] == backwards[:1]) + 1).tolist():
         same = backwards[unit:] == backwards[:-unit]
         span = unit + (len(same) if same.all() else int(same.argmin()))
         if span >= max(SHORTEST_LOOP, 2 * unit):  # the shortest unit that explains the tail decides
-            is_table = TABLE_MARKUP.search(model.text_of(backwards[: 2 * unit][::-1].tolist()))
+            is_table = TABLE_MARKUP.search(builder.text_of(backwards[: 2 * unit][::-1].tolist()))
             limits = TABLE_LIMITS if is_table else TEXT_LIMITS
             return any(span >= max(repeats * unit, least) for repeats, least in limits)
     return False

@@ -1,1 +1,1 @@
-"""Loading, and one module per kind of model with its prompt, processor call and quirks."""
+"""One file for each family of models, and the registry. No other code names a model type."""

@@ -5,13 +5,16 @@ from typing import Any
 import torch
 import transformers
 from PIL import Image
+from transformers.models.auto.modeling_auto import MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES
 
 from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.errors import InputError, LimitError
 from mmhandlers.media.loading import Intake
 from mmhandlers.media.parts import Message, Picture, Text, Video, parts_of
+from mmhandlers.models.family import Family, ModelKind
+from mmhandlers.network.model import Model
 from mmhandlers.processing import frames
-from mmhandlers.processing.builder import TEXT_SLICE, Inputs, Model, Prompt
+from mmhandlers.processing.builder import TEXT_SLICE, Inputs, Prompt, PromptBuilder
 from mmhandlers.processing.jobs import Embed, Job
 from mmhandlers.processing.sizing import Sizer
 from mmhandlers.processing.visuals import VisualFitter
@@ -19,24 +22,29 @@ from mmhandlers.processing.visuals import VisualFitter
 TEXT_INPUTS = ("input_ids", "attention_mask")
 
 
-def is_dual_encoder(model_type: str) -> bool:
-    names = transformers.models.auto.modeling_auto.MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES
-    return model_type in names
+class DualEncoders(Family):
+    name = "Dual encoders (SigLIP, CLIP and their like)"
+    model_types = tuple(MODEL_FOR_ZERO_SHOT_IMAGE_CLASSIFICATION_MAPPING_NAMES)
+    kinds = ("embedding",)
+    task = "vl-embedding"
+    auto_class = transformers.AutoModel
+    has_chat_template = False
+
+    def load(self, checkpoint: Checkpoint, kind: ModelKind) -> Model:
+        return _Towers(_Prompts(checkpoint), checkpoint.network(self.auto_class), self)
 
 
-class DualEncoder(Model):
+class _Prompts(PromptBuilder):
     intake = Intake(("image", "video"))
-    pad_side = "right"
     takes_instruction = False
     reranks = False
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.processor = checkpoint.processor()
-        network = checkpoint.network(transformers.AutoModel)
-        super().__init__(network, self.processor.tokenizer, checkpoint.files.source)
-        self.visuals = VisualFitter(Sizer(self.processor.image_processor), checkpoint.settings)
+        super().__init__(checkpoint, self.processor.tokenizer)
+        self.visuals = VisualFitter(Sizer(self.processor), checkpoint.settings)
         # SigLIP pools the last position, and was trained with its padding in place and unmasked.
-        self.pads_to_context = network.config.model_type.startswith("siglip")
+        self.pads_to_context = self.config.model_type.startswith("siglip")
 
     def warm_up_jobs(self) -> list[Job]:
         return [Embed((Message("user", (Picture.of(Image.new("RGB", (64, 64))), Text("Hello"))),))]
@@ -82,8 +90,12 @@ class DualEncoder(Model):
             "attention_mask": torch.ones(1, len(ids), dtype=torch.long),
         }, warnings
 
+
+class _Towers(Model):
+    pad_side = "right"
+
     def embed(self, inputs: Inputs) -> torch.Tensor:
-        """An item with several parts is the mean of its text's direction and its images' direction."""
+        """Embed each item as the mean of its text's direction and its images' direction."""
         inputs = self.place(inputs)
         text = {name: inputs.pop(name) for name in TEXT_INPUTS if name in inputs}
         towers = [self.network.get_text_features(**text).pooler_output.float()] if text else []

@@ -1,29 +1,33 @@
-"""The kinds of model that a task can ask for."""
+"""Find a checkpoint's family. Each module of this folder adds those that it defines."""
 
-from collections.abc import Callable
-from typing import Literal
+from importlib import import_module
+from pathlib import Path
+from pkgutil import iter_modules
 
-from mmhandlers.checkpoint.loading import Checkpoint
-from mmhandlers.models.dual_encoder import DualEncoder, is_dual_encoder
-from mmhandlers.models.laguna.model import LagunaVision
-from mmhandlers.processing.audio import load_audio_model
-from mmhandlers.processing.builder import Model
-from mmhandlers.processing.last_token import LastTokenEmbedder, Reranker, is_reranker
-from mmhandlers.processing.vision_language import VisionLanguageModel
-
-ModelKind = Literal["vision", "embedding", "audio", "projector"]
+from mmhandlers.checkpoint.files import ModelFiles
+from mmhandlers.errors import StartupError
+from mmhandlers.models.family import Family, ModelKind
 
 
-def _load_embedder(checkpoint: Checkpoint) -> Model:
-    if is_dual_encoder(checkpoint.config().model_type):
-        return DualEncoder(checkpoint)
-    reranks = is_reranker(checkpoint.files, checkpoint.settings.embedding_recipe)
-    return Reranker(checkpoint) if reranks else LastTokenEmbedder(checkpoint)
+def _descendants(parent: type[Family]) -> list[type[Family]]:
+    return [each for child in parent.__subclasses__() for each in (child, *_descendants(child))]
 
 
-LOADERS: dict[ModelKind, Callable[[Checkpoint], Model]] = {
-    "vision": VisionLanguageModel,
-    "embedding": _load_embedder,
-    "audio": load_audio_model,
-    "projector": LagunaVision,
-}
+for _module in iter_modules([str(Path(__file__).parent)]):
+    import_module(f"{__package__}.{_module.name}")
+FAMILIES = sorted((family() for family in _descendants(Family)), key=lambda family: family.name)
+
+
+def family_of(files: ModelFiles, kind: ModelKind | None = None) -> Family:
+    """The family that runs these files as this kind of model."""
+    candidates = [family for family in FAMILIES if kind is None or kind in family.kinds]
+    if kind == "projector":  # its files have no model type
+        return candidates[0]
+    model_type = files.model_type()
+    family = next((family for family in candidates if model_type in family.model_types), None)
+    if family is None and kind == "audio":
+        raise StartupError(
+            f"{files.source} is a '{model_type or 'typeless'}' model, but this task needs "
+            f"{' or '.join(family.name for family in candidates)}. Check TASK."
+        )
+    return family or Family()

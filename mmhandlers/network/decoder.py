@@ -1,15 +1,17 @@
 """A network seen as media encoders in front of a text decoder. It stays transformers' own code."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import AttentionInterface
 
-from mmhandlers.processing.positions import Layout, Medium, split_media
+from mmhandlers.processing.positions import Medium, Positions, place_media, token_name
 
-# Tested to be plain causal decoders whose media are just input embeddings. Others take the plain path.
-FITTING_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "glm_ocr", "idefics3", "qwen2_audio", "llama")
+if TYPE_CHECKING:
+    from mmhandlers.models.family import Family
+
 FIXED_ROPES = ("default", "mrope", "linear", "llama3", "yarn")  # the others depend on the longest row
 # Settings of a generation config that only generate() applies.
 GENERATE_ONLY = (
@@ -27,10 +29,11 @@ PLANNED_ATTENTION = "mmhandlers_plan"
 GRID_INPUTS = ("mm_token_type_ids", "image_grid_thw", "video_grid_thw", "second_per_grid_ts")
 
 
-def fits(network: Any) -> bool:
+def suits_fast_path(network: Any, family: "Family") -> bool:
     text = network.config.get_text_config()
     return (
-        network.config.model_type in FITTING_TYPES
+        family.has_fast_path
+        and (not family.backbones or text.model_type in family.backbones)
         and set(getattr(text, "layer_types", None) or ()) <= {"full_attention"}
         and not getattr(text, "sliding_window", None)
         and text.rope_parameters.get("rope_type", "default") in FIXED_ROPES
@@ -50,24 +53,39 @@ def _attend_by_plan(
 AttentionInterface.register(PLANNED_ATTENTION, _attend_by_plan)
 
 
+@contextmanager
+def configured(config: Any, name: str, value: str) -> Iterator[None]:
+    """Change an entry that transformers reads at each call."""
+    usual = getattr(config, name)
+    setattr(config, name, value)
+    try:
+        yield
+    finally:
+        setattr(config, name, usual)
+
+
 class _Reached(Exception):
     """Carries the text decoder's arguments out of a forward pass that was wanted only for its encoders."""
 
 
 class Decoder:
-    def __init__(self, network: Any, place: Callable[[dict[str, Any]], dict[str, Any]]) -> None:
+    def __init__(
+        self, network: Any, place: Callable[[dict[str, Any]], dict[str, Any]], family: "Family"
+    ) -> None:
+        self.family = family
         self.network = network
         self.place = place
         self.base = network.base_model
         self.text = getattr(self.base, "language_model", None) or getattr(self.base, "text_model", self.base)
         self.embed = self.text.get_input_embeddings()
         self.has_3d_positions = hasattr(self.base, "get_rope_index")
+        self.layer_form: Any = family.layer_form
         config = self.text.config
         head = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.state_shape = (config.num_hidden_layers, config.num_key_value_heads, head)
 
-    def lay_out(self, inputs: dict[str, Any]) -> Layout:
-        """Touches no weights and no state, so it may run on any thread."""
+    def positions_of(self, inputs: dict[str, Any]) -> Positions:
+        """Place a prompt's tokens and media. It touches no weights, so it may run on any thread."""
         ids, media = inputs["input_ids"][0], self.media_of(inputs)
         positions = torch.arange(len(ids))
         if self.has_3d_positions and media:
@@ -76,18 +94,17 @@ class Decoder:
             positions = self.base.get_rope_index(input_ids=ids[None], **grids)[0][:, 0]
         elif self.has_3d_positions:
             positions = positions.expand(3, -1)
-        return Layout.of(ids, positions, media)
+        return Positions.of(ids, positions, media)
 
     def media_of(self, inputs: dict[str, Any]) -> list[Medium]:
-        return split_media(inputs, self.base)
+        return place_media(inputs, self.family.split_media(inputs, self.base), self.base.config)
 
     def features(self, inputs: dict[str, Any], counts: Sequence[int]) -> Sequence[torch.Tensor]:
-        """For each medium of a batch, [1 + depth, tokens, width].
+        """Encode a batch of media, each into [1 + depth, tokens, width].
 
         The first slice is its input embeddings. Qwen3-VL adds the others to its first `depth` layers.
         """
-        kind = "audio" if "input_features" in inputs else "video" if "video_grid_thw" in inputs else "image"
-        ids = torch.full((1, sum(counts)), getattr(self.base.config, f"{kind}_token_id"))
+        ids = torch.full((1, sum(counts)), getattr(self.base.config, token_name(inputs)))
         stand_ins = {"input_ids": ids, "position_ids": torch.zeros_like(ids)}
 
         def stop(module: Any, arguments: Any, named: dict[str, Any]) -> None:
@@ -104,17 +121,17 @@ class Decoder:
 
     def run(self, inputs: torch.Tensor, positions: torch.Tensor, plan: Any) -> torch.Tensor:
         """Final hidden states for `inputs` of [1 + depth, batch, tokens, width], attending by `plan`."""
-        config = self.text.config
-        usual, config._attn_implementation = config._attn_implementation, PLANNED_ATTENTION
         # Zeros where there is no medium. Qwen3-VL's own way needs a mask, and reads it back from the GPU.
         hooks = [
             layer.register_forward_hook(lambda _layer, _inputs, hidden, deep=deep: hidden + deep)
             for layer, deep in zip(self.text.layers, inputs[1:], strict=False)
         ]
         try:
-            output = self.text(inputs_embeds=inputs[0], position_ids=positions, use_cache=False, plan=plan)
+            with configured(self.text.config, "_attn_implementation", PLANNED_ATTENTION):
+                output = self.text(
+                    inputs_embeds=inputs[0], position_ids=positions, use_cache=False, plan=plan
+                )
         finally:
-            config._attn_implementation = usual
             for hook in hooks:
                 hook.remove()
         return output.last_hidden_state

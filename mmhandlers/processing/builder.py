@@ -1,4 +1,4 @@
-"""What the engine needs from any model."""
+"""Turn a job into a prompt, and tokens back into text. It needs a model's files, but not its weights."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
+from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.errors import LimitError
 from mmhandlers.media.loading import Intake
-from mmhandlers.network.decoder import Decoder
 from mmhandlers.processing.grammar import Grammar, GrammarCompiler
 from mmhandlers.processing.jobs import COLDEST, Embed, Generate, Job, Sampling
-from mmhandlers.processing.positions import Layout
+from mmhandlers.processing.positions import Positions
 
 Inputs = dict[str, Any]  # a processor's output; every tensor's first axis can be concatenated
 ANSWER_SHARE = 4  # media leave room for the answer, up to a quarter of the context
@@ -30,7 +30,7 @@ class Prompt:
     given: Mapping[str, list[Any]] = field(default_factory=dict)
     warnings: tuple[str, ...] = ()
     grammar: Grammar | None = None
-    layout: Layout | None = None  # for the fast path
+    positions: Positions | None = None  # for the fast path
     # Called on the engine's thread with the answer so far. It is always a prefix of the final text.
     on_text: Callable[[str], None] | None = None
 
@@ -43,24 +43,21 @@ class Prompt:
         return sum(value.nbytes for value in self.inputs.values() if isinstance(value, torch.Tensor))
 
 
-class Model(ABC):
-    """`encode` and `text_of` may run on any thread. Only the engine's thread touches the network."""
+class PromptBuilder(ABC):
+    """Writes one model's prompts. Any thread may use it."""
 
     intake: Intake
-    pad_side = "left"
     answers_text = True  # with no media beside it
-    decoder: Decoder | None = None  # set by the engine when it takes the fast path
-    layout_ids: frozenset[int] = frozenset()  # tokens that change even while the text repeats
+    location_ids: frozenset[int] = frozenset()  # tokens that change even while the text repeats
 
-    def __init__(self, network: Any, tokenizer: Any, source: str) -> None:
-        self.network = network
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
         self.tokenizer = tokenizer
-        self.source = source
-        self.context: int = (
-            getattr(network.config.get_text_config(), "max_position_embeddings", None) or 32_768
-        )
-        self.defaults: Any = getattr(network, "generation_config", None)
-        named = getattr(self.defaults, "eos_token_id", None)
+        self.source = checkpoint.files.source
+        self.dtype = checkpoint.placement.dtype
+        self.config = checkpoint.config()
+        self.context: int = getattr(self.config.get_text_config(), "max_position_embeddings", None) or 32_768
+        self.defaults = checkpoint.generation_config()
+        named = self.defaults.eos_token_id
         named = tokenizer.eos_token_id if named is None else named
         self.stop_ids = set(named if isinstance(named, list) else [named]) - {None}
         self.pad_id: int = next(
@@ -75,37 +72,12 @@ class Model(ABC):
     def warm_up_jobs(self) -> list[Job]:
         """Cheap jobs that touch every part of the network."""
 
-    def generate(self, inputs: Inputs, **controls: Any) -> None:
-        """Run transformers' own decoding loop; the controls choose and collect the tokens."""
-        self.network.generate(**self.place(inputs), **controls)
-
-    def embed(self, inputs: Inputs) -> torch.Tensor:
-        """[batch, width], for a model that was loaded to embed."""
-        raise NotImplementedError
-
-    def pool(self, last_hidden: torch.Tensor) -> torch.Tensor:
-        """Vectors from the final hidden state of each prompt's last token."""
-        return last_hidden
-
-    def make_decoder(self) -> Decoder:
-        return Decoder(self.network, self.place)
-
     def text_of(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
     def penalised_prompt_tokens(self, prompt: Prompt) -> list[int]:
         """The part of a prompt that a repetition penalty counts."""
         return prompt.inputs["input_ids"][0].tolist() if prompt.length else []
-
-    def place(self, inputs: Inputs) -> Inputs:
-        """Move inputs to the network's device, and pixels and spectra to its dtype."""
-        device, dtype = self.network.device, self.network.dtype
-        return {
-            name: value.to(device, dtype if value.is_floating_point() and value.ndim > 1 else None)
-            if isinstance(value, torch.Tensor)
-            else value
-            for name, value in inputs.items()
-        }
 
     def measure_text(self, text: str, job: Job) -> int:
         """About how many tokens it takes. Counted in slices, so that far too much is refused cheaply."""
@@ -120,18 +92,16 @@ class Model(ABC):
         return taken
 
     def complete(self, prompt: Prompt, job: Job) -> Prompt:
-        """Check that the prompt fits the context, and settle how its answer is sampled."""
+        """Check that the prompt fits the context, and decide how its answer is sampled."""
         room = self.context - prompt.length
         if room < isinstance(job, Generate):
             raise LimitError(
                 f"The input takes {prompt.length} tokens, and this model's context holds {self.context}. "
                 "Send less text or fewer media, or lower 'max_pixels'."
             )
-        if self.decoder:
-            prompt = replace(prompt, layout=self.decoder.lay_out(prompt.inputs))
         if not isinstance(job, Generate):
             return prompt
-        sampling = self._settle(job.sampling)
+        sampling = self._with_defaults(job.sampling)
         sampling = replace(sampling, max_new_tokens=min(sampling.max_new_tokens, room))
         grammar = None if sampling.schema is None else self._grammars.compile(sampling.schema)
         return replace(prompt, sampling=sampling, grammar=grammar)
@@ -140,7 +110,7 @@ class Model(ABC):
     def _grammars(self) -> GrammarCompiler:
         return GrammarCompiler(self.tokenizer, self.stop_ids)
 
-    def _settle(self, asked: Sampling) -> Sampling:
+    def _with_defaults(self, asked: Sampling) -> Sampling:
         config = self.defaults
         penalty = asked.repetition_penalty or config.repetition_penalty or 1.0
         asks_to_sample = (asked.top_p or 1) < 1 or (asked.top_k or 0) > 0

@@ -1,20 +1,15 @@
-"""Embed with a vision-language model: the final hidden state of the prompt's last token."""
+"""Prompts for embedding and ranking with a vision-language model, which reads them at their last token."""
 
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
-
-import torch
-import transformers
-from safetensors import safe_open
+from typing import TYPE_CHECKING
 
 from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.checkpoint.loading import Checkpoint
-from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.media.parts import Messages, Picture, Text, Video, parts_of, replace_parts
-from mmhandlers.processing.builder import Inputs, Prompt
+from mmhandlers.processing.builder import Prompt
 from mmhandlers.processing.jobs import Embed, Job
-from mmhandlers.processing.vision_language import VisionLanguageModel
+from mmhandlers.processing.vision_language import VisionPrompts
 
 # ChatML. A reranker's own template may instead expect the roles "query" and "document".
 JUDGING_TEMPLATE = (
@@ -25,17 +20,13 @@ JUDGING_TEMPLATE = (
 MEDIA_SHARE = 4  # text that is cut to fit leaves a quarter of the context to its media
 
 
-class LastTokenEmbedder(VisionLanguageModel):
-    pad_side = "right"
+if TYPE_CHECKING:
+    from mmhandlers.models.family import Family
+
+
+class EmbeddingPrompts(VisionPrompts):
     takes_instruction = True
     reranks = False
-
-    def _load_network(self, checkpoint: Checkpoint) -> Any:
-        if _adapter_expects_output_layer(checkpoint.files):
-            return checkpoint.network(
-                transformers.AutoModelForImageTextToText, unused={"lm_head.weight"}
-            ).base_model
-        return checkpoint.network(transformers.AutoModel)
 
     def warm_up_jobs(self) -> list[Job]:
         return [Embed(self._warm_up_messages())]
@@ -67,33 +58,18 @@ class LastTokenEmbedder(VisionLanguageModel):
             text = text[: len(text) * limit // taken]
         return with_text(messages)
 
-    def embed(self, inputs: Inputs) -> torch.Tensor:
-        hidden = self.network(**self.place(inputs), use_cache=False).last_hidden_state
-        # The pooled token is also the pad token, so only the mask can find it.
-        last = inputs["attention_mask"].sum(dim=1) - 1
-        return self.pool(hidden[torch.arange(len(hidden)), last.to(hidden.device)])
 
-
-class Reranker(LastTokenEmbedder):
-    """Qwen3-VL-Reranker. Its "vector" is one number: the logit of yes, less the logit of no."""
-
+class RerankerPrompts(EmbeddingPrompts):
     reranks = True
     adds_special_tokens = False  # the position after the generation prompt is the one that is read
 
-    def _load_network(self, checkpoint: Checkpoint) -> Any:
-        network = checkpoint.network(transformers.AutoModelForImageTextToText)
+    def __init__(self, checkpoint: Checkpoint, family: "Family") -> None:
+        super().__init__(checkpoint, family)
         self.processor.chat_template = JUDGING_TEMPLATE
-        yes, no = self.processor.tokenizer.convert_tokens_to_ids(["yes", "no"])
-        weights = network.get_output_embeddings().weight.detach()
-        self._direction = (weights[yes].float() - weights[no].float())[:, None]
-        return network.base_model
-
-    def pool(self, last_hidden: torch.Tensor) -> torch.Tensor:
-        return last_hidden.float() @ self._direction.to(last_hidden.device)
 
 
 def is_reranker(files: ModelFiles, recipe: str | None = None) -> bool:
-    """Its architecture is the chat model's: with no recipe set, only its name, card or template can tell."""
+    """Tell a reranker by the recipe, else by its name, card or files: its architecture is a chat model's."""
     if recipe:
         return recipe == "reranker"
     return (
@@ -101,12 +77,3 @@ def is_reranker(files: ModelFiles, recipe: str | None = None) -> bool:
         or files.pipeline_tag() == "text-ranking"
         or "Judge whether the Document" in files.base().chat_template()
     )
-
-
-def _adapter_expects_output_layer(files: ModelFiles) -> bool:
-    """An adapter names its layers from the class that it was trained on."""
-    path = files.base() != files and files.path("adapter_model.safetensors")
-    if not path:
-        return False
-    with loading(str(path)), safe_open(path, "numpy") as weights:
-        return any(name.startswith("base_model.model.model.") for name in weights.keys())  # noqa: SIM118

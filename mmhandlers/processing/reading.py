@@ -27,21 +27,12 @@ class Reader:
         return f"{self.extract}\n{json.dumps(outline, ensure_ascii=False, indent=4)}"
 
 
-GLM = Reader(
-    "Text Recognition:", "Table Recognition:", "Formula Recognition:", "请按下列JSON格式输出图中信息:"
-)
 DOCTAGS = Reader(
     "Convert this page to docling.",
     "Convert table to OTSL.",
     "Convert formula to LaTeX.",
     writes_doctags=True,
 )
-
-
-def reader_for(model_type: str, tokenizer: Any) -> Reader:
-    if DOCTAGS_OPENING in tokenizer.get_added_vocab():
-        return DOCTAGS
-    return GLM if model_type == "glm_ocr" else Reader()
 
 
 def location_ids(tokenizer: Any) -> frozenset[int]:

@@ -12,7 +12,6 @@ from transformers.image_utils import SizeDict
 from mmhandlers.media.parts import Sizing
 
 MAX_RATIO = qwen.MAX_RATIO  # the Qwen and GLM processors refuse longer strips
-QWEN_TYPES = ("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5")
 USUAL_STEP = 28  # for a part that asks another family for a size, in Qwen's terms
 Size = tuple[int, int]  # width, height
 
@@ -65,8 +64,8 @@ def _lowest_cap(sizings: Sequence[Sizing]) -> int | None:
 class Sizer:
     """For any processor: shrink the image, and leave the rest to it."""
 
-    def __init__(self, image_processor: Any) -> None:
-        self.image_processor = image_processor
+    def __init__(self, processor: Any) -> None:
+        self.image_processor = processor.image_processor
 
     def fit(self, image: Image.Image, sizing: Sizing) -> Image.Image:
         if sizing.max_side and max(image.size) > sizing.max_side:
@@ -100,13 +99,14 @@ class Sizer:
 class GridSizer(Sizer):
     """One token for each square of `step` pixels, as in GLM-OCR."""
 
-    def __init__(self, image_processor: Any) -> None:
-        super().__init__(image_processor)
+    frames_per_image = 1  # as the processor counts them against its ceiling
+
+    def __init__(self, processor: Any) -> None:
+        super().__init__(processor)
+        image_processor = self.image_processor
         self.step: int = image_processor.patch_size * image_processor.merge_size
         self.floor: int = image_processor.size["shortest_edge"]  # areas, despite their names
-        self.ceiling: int = image_processor.size["longest_edge"]
-        if type(image_processor).__name__.startswith("Glm"):  # it counts an image as two frames
-            self.ceiling //= image_processor.temporal_patch_size
+        self.ceiling: int = image_processor.size["longest_edge"] // self.frames_per_image
 
     def _resize(self, image: Image.Image, sizing: Sizing) -> Image.Image:
         image = pad_strip(image)
@@ -145,10 +145,10 @@ class QwenSizer(GridSizer):
 class TileSizer(Sizer):
     """Idefics3 and SmolVLM scale every image to one long side, up or down, then cut it into tiles."""
 
-    def __init__(self, image_processor: Any, tokens_per_tile: int) -> None:
-        super().__init__(image_processor)
-        self.tile: int = image_processor.max_image_size["longest_edge"]
-        self.tokens_per_tile = tokens_per_tile + 3  # and its row, column and separator tokens
+    def __init__(self, processor: Any) -> None:
+        super().__init__(processor)
+        self.tile: int = self.image_processor.max_image_size["longest_edge"]
+        self.tokens_per_tile = processor.image_seq_len + 3  # and its row, column and separator tokens
 
     def _resize(self, image: Image.Image, sizing: Sizing) -> Image.Image:
         image = pad_strip(image)
@@ -183,18 +183,10 @@ class TileSizer(Sizer):
         return {"do_resize": False}  # done above, for each image by its own cap
 
 
-def choose_sizer(processor: Any, model_type: str) -> Sizer:
-    images = processor.image_processor
-    if model_type.startswith(QWEN_TYPES):
-        return QwenSizer(images)
-    if model_type in ("idefics3", "smolvlm"):
-        return TileSizer(images, processor.image_seq_len)
-    size = getattr(images, "size", None)
-    if (
-        getattr(images, "merge_size", None)
-        and size
-        and size.get("shortest_edge")
-        and size.get("longest_edge")
-    ):
-        return GridSizer(images)
-    return Sizer(images)
+def choose_sizer(processor: Any) -> Sizer:
+    """Tell by the processor alone, for a family that names none."""
+    size = getattr(processor.image_processor, "size", None) or {}
+    has_areas = size.get("shortest_edge") and size.get("longest_edge")
+    return (GridSizer if has_areas and getattr(processor.image_processor, "merge_size", None) else Sizer)(
+        processor
+    )

@@ -1,9 +1,8 @@
-"""Image-text-to-text models: Qwen-VL, GLM-OCR, SmolVLM and whatever else transformers supports."""
+"""Prompts of text, images and video, for any image-text-to-text model."""
 
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import transformers
 from PIL import Image
 
 from mmhandlers.checkpoint.loading import Checkpoint
@@ -21,36 +20,36 @@ from mmhandlers.media.parts import (
     replace_parts,
 )
 from mmhandlers.processing import frames, reading
-from mmhandlers.processing.builder import ANSWER_SHARE, Inputs, Model, Prompt
+from mmhandlers.processing.builder import ANSWER_SHARE, Inputs, Prompt, PromptBuilder
 from mmhandlers.processing.chat import ChatWriter
 from mmhandlers.processing.jobs import Generate, Job, Sampling
 from mmhandlers.processing.sizing import GridSizer, QwenSizer, choose_sizer
 from mmhandlers.processing.visuals import VisualFitter, Visuals
 
+if TYPE_CHECKING:
+    from mmhandlers.models.family import Family
 
-class VisionLanguageModel(Model):
+
+class VisionPrompts(PromptBuilder):
     intake = Intake(("image", "video"))
     adds_special_tokens = True
     takes_clips = True  # where the family has them
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
-        processor = checkpoint.processor()
-        source = checkpoint.files.source
+    def __init__(self, checkpoint: Checkpoint, family: "Family") -> None:
+        self.processor = processor = family.processor(checkpoint)
         if not (hasattr(processor, "image_processor") and hasattr(processor, "tokenizer")):
             raise StartupError(
-                f"{source} has no processor for images and text. Check that TASK suits the model, and that "
-                "its preprocessor_config.json or processor_config.json is there."
+                f"{checkpoint.files.source} has no processor for images and text. Check that TASK suits the "
+                "model, and that its preprocessor_config.json or processor_config.json is there."
             )
-        self.processor = processor
-        self.chat = ChatWriter(processor, source)
-        super().__init__(self._load_network(checkpoint), processor.tokenizer, source)
-        self.sizer = choose_sizer(processor, self.network.config.model_type)
+        super().__init__(checkpoint, processor.tokenizer)
+        self.family = family
+        self.chat = ChatWriter(processor, self.source)
+        self.sizer = family.sizer(processor) if family.sizer else choose_sizer(processor)
         self.visuals = VisualFitter(self.sizer, checkpoint.settings)
-        self.reader = reading.reader_for(self.network.config.model_type, self.tokenizer)
-        self.layout_ids = reading.location_ids(self.tokenizer)
-
-    def _load_network(self, checkpoint: Checkpoint) -> Any:
-        return checkpoint.network(transformers.AutoModelForImageTextToText)
+        writes_doctags = reading.DOCTAGS_OPENING in self.tokenizer.get_added_vocab()
+        self.reader = reading.DOCTAGS if writes_doctags else family.reader
+        self.location_ids = reading.location_ids(self.tokenizer)
 
     def text_of(self, tokens: list[int]) -> str:
         # DocTags are special tokens, and they are the answer.

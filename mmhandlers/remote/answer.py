@@ -7,16 +7,16 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from mmhandlers.engine.stopping import CHECK_EVERY, before_stop, ending_warnings, is_looping, settled_part
+from mmhandlers.engine.stopping import CHECK_EVERY, before_stop, certain_part, ending_warnings, is_looping
 from mmhandlers.errors import InferenceError
-from mmhandlers.processing.builder import Model, Prompt
+from mmhandlers.processing.builder import Prompt, PromptBuilder
 from mmhandlers.processing.jobs import FinishReason, Generation, Sampling
 from mmhandlers.remote.client import NOT_OPENAI, SEE_ITS_LOG
 
 
 class Answer:
-    def __init__(self, model: Model, prompt: Prompt, sampling: Sampling) -> None:
-        self.model = model
+    def __init__(self, builder: PromptBuilder, prompt: Prompt, sampling: Sampling) -> None:
+        self.builder = builder
         self.prompt = prompt
         self.sampling = sampling
         self.text = ""
@@ -40,7 +40,7 @@ class Answer:
         elif self.sampling.stop_loops and self._pieces % CHECK_EVERY == 0 and self._is_looping():
             self.reason, self.is_cut = "repetition", True
         elif self.prompt.on_text:
-            self.prompt.on_text(settled_part(self.text, self.sampling.stop))
+            self.prompt.on_text(certain_part(self.text, self.sampling.stop))
 
     def result(self) -> Generation:
         if self.reason is None:
@@ -69,14 +69,14 @@ class Answer:
             raise InferenceError(NOT_OPENAI) from None
 
     def _tokens(self) -> list[int]:
-        return self.model.tokenizer(self.text, add_special_tokens=False, verbose=False)["input_ids"]
+        return self.builder.tokenizer(self.text, add_special_tokens=False, verbose=False)["input_ids"]
 
     def _is_looping(self) -> bool:
         tokens = self._tokens()[:-1]  # the last one may be half a word
-        return is_looping(tokens[len(tokens) % CHECK_EVERY :], self.model)
+        return is_looping(tokens[len(tokens) % CHECK_EVERY :], self.builder)
 
     def _warnings(self, reason: FinishReason, read: int, written: int) -> list[str]:
-        warnings = list(ending_warnings(reason, written, read + written >= self.model.context))
+        warnings = list(ending_warnings(reason, written, read + written >= self.builder.context))
         if self._has_reasoned:
             warnings.append("The backend set the model's reasoning apart, so it is not in the answer.")
         if self._usage is None:

@@ -1,26 +1,23 @@
-"""The local models without their weights: the same prompts, sizing and checks, written out as a request."""
+"""The same prompts, sizing and checks as for a local model, written out as a chat request."""
 
 import base64
 import io
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 import soundfile
-import transformers
 from PIL import Image
 
-from mmhandlers.checkpoint.loading import Checkpoint
-from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import Message, Messages, Picture, Sizing, Text
-from mmhandlers.processing.audio import QwenAudio
+from mmhandlers.processing.audio import AudioChatPrompts
 from mmhandlers.processing.builder import Prompt
 from mmhandlers.processing.chat import ChatWriter
 from mmhandlers.processing.sizing import TileSizer
-from mmhandlers.processing.vision_language import VisionLanguageModel
+from mmhandlers.processing.vision_language import VisionPrompts
 from mmhandlers.processing.visuals import Visuals
 
 
@@ -40,24 +37,7 @@ class RemotePrompt(Prompt):
         return self.media_bytes
 
 
-@dataclass(frozen=True)
-class _Outline:
-    config: Any
-    generation_config: Any
-
-
-class Weightless(Checkpoint):
-    """Gives a network's configuration in the network's place."""
-
-    def network(self, auto_class: Any, unused: Collection[str] = ()) -> _Outline:
-        config, base = self.config(), self.files.base()
-        with loading(f"the generation config of {base.source}"):
-            if own := base.json("generation_config.json"):
-                return _Outline(config, transformers.GenerationConfig.from_dict(own))
-            return _Outline(config, transformers.GenerationConfig.from_model_config(config))
-
-
-class RemoteVision(VisionLanguageModel):
+class RemoteVision(VisionPrompts):
     takes_clips = False  # a backend would sample and size a clip again, in its own way
 
     def _warm_up_messages(self) -> Messages:
@@ -84,9 +64,9 @@ class RemoteVision(VisionLanguageModel):
         return {"size": {"longest_edge": side}} if is_capped else {}
 
 
-class RemoteAudio(QwenAudio):
+class RemoteAudio(AudioChatPrompts):
     def _prompt(self, messages: Messages, samples: list[np.ndarray], uses_template: bool) -> Prompt:
-        """The chat route has no base form: it always applies the template."""
+        """Apply the template whatever the job says: the chat route has no base form."""
         files = (_wav(clip, self.intake.sample_rate) for clip in samples)
         return _request(self.chat, messages, self.chat.write(messages), "audio", files, {})
 
@@ -94,7 +74,7 @@ class RemoteAudio(QwenAudio):
 def _request(
     chat: ChatWriter, messages: Messages, text: str, kind: str, files: Iterable[str], fields: dict[str, Any]
 ) -> RemotePrompt:
-    """`files` are data URIs, one for each part that is not text."""
+    """Write the request. `files` are data URIs, one for each part that is not text."""
     _refuse_control_tokens(chat, messages)
     uris = list(files)
     media = ({"type": f"{kind}_url", f"{kind}_url": {"url": uri}} for uri in uris)
@@ -116,7 +96,7 @@ def _request(
 
 
 def _refuse_control_tokens(chat: ChatWriter, messages: Messages) -> None:
-    """The backend's tokenizer would obey them, and cannot be taught our way of hiding them."""
+    """Refuse what the backend's tokenizer would obey: it cannot be taught our way of hiding them."""
     normalizer = getattr(getattr(chat.processor.tokenizer, "backend_tokenizer", None), "normalizer", None)
     for message in messages:
         for _, run in groupby(message.parts, type):

@@ -5,10 +5,12 @@ from pathlib import PurePath
 from typing import Any
 
 from mmhandlers.checkpoint.files import ModelFiles
+from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.checkpoint.placement import choose_placement
 from mmhandlers.errors import MMHandlersError, StartupError
-from mmhandlers.processing.builder import Model
-from mmhandlers.remote.builders import RemoteAudio, RemoteVision, Weightless
+from mmhandlers.models.registry import family_of
+from mmhandlers.processing.builder import PromptBuilder
+from mmhandlers.remote.builders import RemoteAudio, RemoteVision
 from mmhandlers.remote.client import Client
 from mmhandlers.remote.engine import RemoteEngine
 from mmhandlers.settings import Settings
@@ -23,21 +25,20 @@ def connect(task: type[Task], files: ModelFiles, settings: Settings) -> RemoteEn
             "MMHANDLERS_QUANTIZE is for a local model. With MMHANDLERS_BACKEND_URL, quantise on the backend."
         )
     client = Client(settings)
-    model = _describe(task, Weightless(files, choose_placement("cpu", "float32"), settings))
+    builder = _builder(task, Checkpoint(files, choose_placement("cpu", "float32"), settings))
     try:
         card = _choose(client.models(), files.source)
     except MMHandlersError as error:
         raise StartupError(f"Could not use {client.address}. {error}") from None
     if isinstance(context := card.get("max_model_len"), int):
-        model.context = context
-    return RemoteEngine(model, client, card["id"], settings)
+        builder.context = context
+    return RemoteEngine(builder, client, card["id"], settings)
 
 
-def _describe(task: type[Task], checkpoint: Weightless) -> Model:
-    if task.model_kind == "vision":
-        return RemoteVision(checkpoint)
-    if task.model_kind == "audio" and checkpoint.config().model_type == "qwen2_audio":
-        return RemoteAudio(checkpoint)
+def _builder(task: type[Task], checkpoint: Checkpoint) -> PromptBuilder:
+    family = family_of(checkpoint.files, task.model_kind)
+    if task.model_kind in ("vision", "audio") and family.has_chat_template:
+        return (RemoteAudio if task.model_kind == "audio" else RemoteVision)(checkpoint, family)
     raise StartupError(
         f"A backend cannot run {task.name} on {checkpoint.files.source}. It serves vl-chat, ocr, and "
         "audio-chat with Qwen2-Audio. Unset MMHANDLERS_BACKEND_URL to run the model here."

@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from typing import Any
 
 from mmhandlers.errors import CLOSED, InferenceError, MMHandlersError, own_error
-from mmhandlers.processing.builder import Model, Prompt
+from mmhandlers.processing.builder import Prompt, PromptBuilder
 from mmhandlers.processing.jobs import Generation, Result, Sampling
 from mmhandlers.remote.answer import Answer
 from mmhandlers.remote.client import Client, TooLong
@@ -55,8 +55,8 @@ class RemoteEngine:
     queued_bytes, group_bytes = 1_000 * MB, 500 * MB
     failure: str | None = None  # why it will never answer again
 
-    def __init__(self, model: Model, client: Client, served_name: str, settings: Settings) -> None:
-        self.model = model
+    def __init__(self, builder: PromptBuilder, client: Client, served_name: str, settings: Settings) -> None:
+        self.builder, self.encode = builder, builder.encode
         self.client = client
         self.served_name = served_name
         self.batch_size = settings.batch_size
@@ -107,13 +107,13 @@ class RemoteEngine:
         sampling = prompt.sampling
         assert sampling, "embedding tasks are refused at start-up"
         # A backend refuses a limit that lies past its context. With none, the context is the limit.
-        if prompt.length + sampling.max_new_tokens < self.model.context:
+        if prompt.length + sampling.max_new_tokens < self.builder.context:
             with suppress(TooLong):
                 return self._stream(call, prompt, sampling, max_tokens=sampling.max_new_tokens)
         return self._stream(call, prompt, sampling)
 
     def _stream(self, call: _Call, prompt: Prompt, sampling: Sampling, **limit: int) -> Generation:
-        answer = Answer(self.model, prompt, sampling)
+        answer = Answer(self.builder, prompt, sampling)
         with closing(self.client.chat(prompt.inputs | self._controls(sampling) | limit, call.hold)) as chunks:
             for chunk in chunks:
                 answer.accept(chunk)
@@ -131,7 +131,7 @@ class RemoteEngine:
             "top_p": sampling.top_p,
             "top_k": sampling.top_k or -1,
             "repetition_penalty": sampling.repetition_penalty,
-            "stop_token_ids": sorted(self.model.stop_ids),
+            "stop_token_ids": sorted(self.builder.stop_ids),
         }
         if sampling.seed is not None:
             controls["seed"] = sampling.seed

@@ -70,7 +70,7 @@ class AudioTask(Task):
         if options.segments and len(recordings) != 1:
             raise InputError("it needs a request with exactly one recording.", field="segments")
         if not options.segments:
-            if len(recordings) != 1 or self.model.fits(job):
+            if len(recordings) != 1 or self.model.holds(job):
                 return [job]
             if job.sampling.schema and recordings[0].seconds > self.model.window_seconds:
                 raise InputError(

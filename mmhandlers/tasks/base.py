@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 
 from mmhandlers.errors import InputError, MMHandlersError
 from mmhandlers.media.parts import Message, Messages, Text
-from mmhandlers.models.registry import ModelKind
+from mmhandlers.models.family import ModelKind
 from mmhandlers.payload.options import GenerationOptions, Options
 from mmhandlers.payload.request import Dialect, Item, Request
 from mmhandlers.processing.jobs import Job, Sampling
@@ -30,7 +30,7 @@ class Task(ABC):
     dialect: ClassVar[Dialect] = Dialect()
 
     def __init__(self, model: Any, settings: Settings) -> None:
-        self.model = model
+        self.model = model  # its prompt builder
         self.settings = settings
 
     @abstractmethod

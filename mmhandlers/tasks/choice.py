@@ -11,8 +11,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from mmhandlers.checkpoint.files import INDEX_FILE, ModelFiles, holds_weights
 from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.errors import StartupError
-from mmhandlers.models.dual_encoder import is_dual_encoder
 from mmhandlers.models.laguna.spec import SPEC_FILE, holds_checkpoint
+from mmhandlers.models.registry import family_of
 from mmhandlers.processing.last_token import is_reranker
 from mmhandlers.processing.reading import DOCTAGS_OPENING
 from mmhandlers.settings import Settings
@@ -77,12 +77,9 @@ def infer_task(files: ModelFiles) -> str | None:
     if holds_checkpoint(files.folder) if files.folder else files.path(f"latest/{SPEC_FILE}"):
         return "projector-vqa"
     base = files.base()
-    config = base.json("config.json")
-    model_type = config.get("model_type", "")
-    if model_type in ("qwen2_audio", "whisper"):
-        return "audio-chat"
-    if is_dual_encoder(model_type):
-        return "vl-embedding"
+    if task := family_of(files).task:
+        return task
+    model_type = files.model_type()
     if model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return None
     if "ocr" in model_type or DOCTAGS_OPENING in base.text("tokenizer.json"):

@@ -132,7 +132,7 @@ class EmbeddingTask(Task):
         opening = self._instructed(item.messages, options.instruction)[:1]
         facts = {
             "weights": self._weights_digest,
-            "dtype": str(self.model.network.dtype),
+            "dtype": str(self.model.dtype),
             "quantize": self.settings.quantize,
             "recipe": self.recipe.name,
             "instruction": "".join(

@@ -24,11 +24,13 @@ from mmhandlers.cli.pack.configuration import (
 )
 from mmhandlers.cli.pack.needs import requirements_for
 from mmhandlers.errors import StartupError
+from mmhandlers.models.family import Family
+from mmhandlers.models.registry import family_of
+from mmhandlers.processing.sizing import QwenSizer
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task
 
 PINNED_MODEL_TYPES = Path(__file__).with_name("transformers-5.17-model-types.txt")
-OVERFLOWS_IN_FLOAT16 = ("qwen2_vl", "qwen2_5_vl")
 DECODED_BY_THE_HOST = ("automatic-speech-recognition", "audio-classification")
 
 
@@ -51,14 +53,15 @@ def examine(folder: Path) -> Report:
         needed = requirements_for(task, files, settings)
         _refuse_substitute(folder, files, settings)
         networks = ModelCheck(folder, settings, report).networks(task, files)
+        family = family_of(files, task.model_kind)
         report.request = sample_request(task, files, settings)
         if settings.backend_url:
             report.notes.append(
                 "The backend holds the weights, so a CPU instance will do. Only --run calls it."
             )
         else:
-            _check_hardware(networks, settings, report)
-        _advise(folder, task, networks[0], settings, report)
+            _check_hardware(networks, family, settings, report)
+        _advise(folder, task, family, settings, report)
     with report.catching():
         _check_age(networks, check_pins(folder, needed, report), report)
     return report
@@ -100,10 +103,10 @@ def _check_age(networks: list[Network], version: Version | None, report: Report)
         ]
 
 
-def _check_hardware(networks: list[Network], settings: Settings, report: Report) -> None:
+def _check_hardware(networks: list[Network], family: Family, settings: Settings, report: Report) -> None:
     if settings.device.lower().partition(":")[0] not in ("auto", "cpu", "cuda"):
         report.faults.append(f"The host has no device '{settings.device}'. Remove the setting 'device'.")
-    overflows = networks[0].model_type in OVERFLOWS_IN_FLOAT16
+    overflows = family.overflows_in_float16
     if overflows and settings.dtype == "float16":
         report.warnings.append(
             "In float16 this model can overflow and write gibberish. Remove the setting 'dtype'."
@@ -125,8 +128,8 @@ def _check_hardware(networks: list[Network], settings: Settings, report: Report)
         )
 
 
-def _advise(folder: Path, task: type[Task], network: Network, settings: Settings, report: Report) -> None:
-    if task.model_kind == "vision" and network.model_type.startswith("qwen") and not settings.max_pixels:
+def _advise(folder: Path, task: type[Task], family: Family, settings: Settings, report: Report) -> None:
+    if task.model_kind == "vision" and family.sizer is QwenSizer and not settings.max_pixels:
         report.warnings.append(
             "No 'max_pixels' is set, so one large scan or photo can exhaust the GPU's memory. Pack with "
             "--set max_pixels=2000000 to cap it."

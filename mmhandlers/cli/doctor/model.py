@@ -19,22 +19,14 @@ from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.cli.doctor.report import Report
 from mmhandlers.cli.doctor.weights import outline, read_shapes
 from mmhandlers.errors import RemoteCodeError, StartupError
-from mmhandlers.models.dual_encoder import is_dual_encoder
+from mmhandlers.models.family import Family
 from mmhandlers.models.laguna.projectors import load_projector
 from mmhandlers.models.laguna.spec import WEIGHTS_FILE, find_checkpoint, read_spec
+from mmhandlers.models.registry import family_of
 from mmhandlers.processing.chat import ChatWriter
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task
 
-AUDIO_TYPES = {
-    "qwen2_audio": transformers.AutoModelForSeq2SeqLM,
-    "whisper": transformers.AutoModelForSpeechSeq2Seq,
-}
-AUTO_CLASSES = {
-    "vision": transformers.AutoModelForImageTextToText,
-    "embedding": transformers.AutoModel,
-    "audio": transformers.AutoModel,  # only for remote code
-}
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
 
 
@@ -68,14 +60,14 @@ class ModelCheck:
         if base != files:
             _check_reach(files.json("adapter_config.json")["base_model_name_or_path"], files)
             read_shapes(files, "adapter_model")
-        model_type = self._model_type(base)
+        model_type, family = self._model_type(base), family_of(files, task.model_kind)
         if model_type in transformers.CONFIG_MAPPING:
-            _check_fit(task, model_type, base.source)
+            _check_kind(task, family, model_type, base.source)
             with self.report.catching():
-                self._check_processor(files, model_type)
+                self._check_processor(files, family)
         if self.settings.backend_url:
             return [Network(model_type, 0, 0, model_type in transformers.CONFIG_MAPPING)]
-        auto_class = AUDIO_TYPES.get(model_type) or AUTO_CLASSES[task.model_kind]
+        auto_class = transformers.AutoModel if task.model_kind == "embedding" else family.auto_class
         return [self._network(base, auto_class)]
 
     def _model_type(self, files: ModelFiles) -> str:
@@ -98,11 +90,11 @@ class ModelCheck:
         return model_type
 
     def _checkpoint(self, files: ModelFiles) -> Checkpoint:
-        """One that never runs a repo's code."""
+        """Make one that never runs a repo's code."""
         settings = self.settings.model_copy(update={"trust_remote_code": False})
         return Checkpoint(files, Placement(torch.device("meta"), torch.float32), settings)
 
-    def _check_processor(self, files: ModelFiles, model_type: str) -> None:
+    def _check_processor(self, files: ModelFiles, family: Family) -> None:
         holder = next((each for each in (files, files.base()) if any(map(each.path, PROCESSOR_FILES))), None)
         if holder is None:
             raise StartupError(
@@ -111,7 +103,7 @@ class ModelCheck:
             )
         _check_tokenizer(holder)
         try:
-            processor = self._checkpoint(files).processor()
+            processor = family.processor(self._checkpoint(files))
         except RemoteCodeError:
             if not self.settings.trust_remote_code:
                 raise
@@ -119,7 +111,7 @@ class ModelCheck:
                 f"The processor of {files.source} is remote code; only --run tries it."
             )
             return
-        if model_type != "whisper" and not is_dual_encoder(model_type):
+        if family.has_chat_template:
             ChatWriter(processor, files.source)
 
     def _network(self, files: ModelFiles, auto_class: Any) -> Network:
@@ -181,21 +173,17 @@ def _check_reach(name: str, owner: ModelFiles) -> None:
         )
 
 
-def _check_fit(task: type[Task], model_type: str, source: str) -> None:
-    sees = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES and model_type not in AUDIO_TYPES
-    fits, wanted = {
-        "vision": (sees, "a model that writes text about images"),
-        "embedding": (sees or is_dual_encoder(model_type), "a vision-language model or a dual encoder"),
-        "audio": (model_type in AUDIO_TYPES, "Qwen2-Audio or Whisper"),
-    }[task.model_kind]
-    if not fits:
+def _check_kind(task: type[Task], family: Family, model_type: str, source: str) -> None:
+    sees = model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    if not family.model_types and (not sees or "audio" in family_of(ModelFiles(source)).kinds):
         raise StartupError(
-            f"The task {task.name} needs {wanted}, but {source} is a '{model_type}' model. Pack it again "
-            "with another --task."
+            f"The task {task.name} needs a vision-language model"
+            f"{' or a dual encoder' * (task.model_kind == 'embedding')}, but {source} is a '{model_type}' "
+            "model. Pack it again with another --task."
         )
 
 
 def _check_tokenizer(files: ModelFiles) -> None:
-    """Without its files transformers builds an empty tokenizer, and raises nothing."""
+    """Look for its files: without them transformers builds an empty tokenizer, and raises nothing."""
     if not any(map(files.path, TOKENIZER_FILES)):
         raise StartupError(f"{files.source} has no tokenizer: copy tokenizer.json from the original model.")

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
-from mmhandlers.network.decoder import fits
+from mmhandlers.network.decoder import suits_fast_path
+from mmhandlers.network.model import Model
 from mmhandlers.settings import Settings
 
 logger = logging.getLogger(__name__)
@@ -53,8 +54,14 @@ class Fp16Linear(nn.Module):
 class WeightPacker:
     """Packs a network's layers a few at a time: all of them take longer than loading it did."""
 
-    def __init__(self, network: Any, settings: Settings) -> None:
-        applies = settings.narrow_weights and is_float32_on_cpu(network) and fits(network) and _has_kernel()
+    def __init__(self, model: Model, settings: Settings) -> None:
+        network = model.network
+        applies = (
+            settings.narrow_weights
+            and is_float32_on_cpu(network)
+            and suits_fast_path(network, model.family)
+            and _has_kernel()
+        )
         # Swapped now, so that code which needs a layer's `weight` fails at start-up and not later.
         self.pending = sorted(_swap_linears(network) if applies else [], key=lambda layer: -layer.size)
         self._owed_seconds = 0.0

@@ -12,15 +12,15 @@ from torch import nn
 
 from mmhandlers.engine.attention.plan import Plan
 from mmhandlers.engine.cpu.fp16_linear import Fp16Linear
-from mmhandlers.engine.layer_parts import LayerParts
+from mmhandlers.network.layer_parts import LayerForm, LayerParts
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
 
 
 class FusedLayer(nn.Module):
-    def __init__(self, layer: Any) -> None:
+    def __init__(self, layer: Any, form: LayerForm) -> None:
         super().__init__()
-        parts = LayerParts.of(layer)
+        parts = LayerParts.of(layer, form)
         self.index, self.scale, self.size = layer.self_attn.layer_idx, parts.scale, parts.head_size
         self.heads = [each.out_features // self.size for each in parts.projections[0][:2]]
         self.linears = nn.ModuleList(Fp16Linear(*group) for group in parts.projections)

@@ -8,7 +8,7 @@ from mmhandlers.engine.cpu.attention import ContiguousDecode, ContiguousPrefill
 from mmhandlers.engine.cpu.kv_cache import ContiguousKVCache
 from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.sequence import Chunk
-from mmhandlers.processing.builder import Model
+from mmhandlers.network.model import Model
 
 
 class ContiguousRunner(ModelRunner):

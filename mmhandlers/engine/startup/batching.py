@@ -15,7 +15,6 @@ from mmhandlers.engine.cpu.fp16_linear import is_float32_on_cpu
 from mmhandlers.engine.cpu.fused_layer import FusedLayer
 from mmhandlers.engine.cpu.runner import ContiguousRunner
 from mmhandlers.engine.generate import PaddedBatching
-from mmhandlers.engine.layer_parts import can_fuse
 from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.pauses import pause_before_blocks
 from mmhandlers.engine.startup.levers import Levers
@@ -25,8 +24,9 @@ from mmhandlers.engine.startup.trial import passes
 from mmhandlers.engine.steps import Budgets
 from mmhandlers.engine.transfers import Transfers
 from mmhandlers.media.cache import cache_bytes
-from mmhandlers.network.decoder import fits
-from mmhandlers.processing.builder import Model
+from mmhandlers.network.decoder import suits_fast_path
+from mmhandlers.network.layer_parts import can_fuse
+from mmhandlers.network.model import Model
 from mmhandlers.processing.jobs import Generate
 from mmhandlers.settings import MB, Settings
 
@@ -55,7 +55,7 @@ def start_batching(model: Model, settings: Settings) -> tuple[Batching, int]:
     elif network.device.type == "cpu":
         replace_sdpa(getattr(network.config, "vision_config", None), PAUSING)
     fast = None
-    if not fits(network):
+    if not suits_fast_path(network, model.family):
         logger.info("The fast path does not fit this model; it runs in plain batches.")
     elif settings.fast_path:
         model.decoder = model.make_decoder()
@@ -81,7 +81,7 @@ def _on_a_gpu(model: Model, settings: Settings, plain: PaddedBatching) -> Contin
 @torch.inference_mode()
 def _sample_in_batches(plain: PaddedBatching, settings: Settings, fast: ContinuousBatching | None) -> None:
     """The one lever that the plain loop has too. It is not tried again where it has failed."""
-    model, job = plain.model, plain.model.warm_up_jobs()[0]
+    model, job = plain.model, plain.model.builder.warm_up_jobs()[0]
     is_off = not isinstance(fast.runner.sampler, BatchedSampler) if fast else False
     if is_off or "batched_sampler" in settings.disabled_levers or not isinstance(job, Generate):
         return
@@ -101,7 +101,7 @@ def _sample_in_batches(plain: PaddedBatching, settings: Settings, fast: Continuo
 
 def _on_a_cpu(model: Model, settings: Settings, plain: PaddedBatching) -> ContinuousBatching | None:
     assert model.decoder
-    text, layers = model.decoder.text, model.decoder.text.layers
+    text, layers, form = model.decoder.text, model.decoder.text.layers, model.decoder.layer_form
     loop = _loop(settings, plain, settings.batch_size, min(settings.batch_tokens, CPU_PREFILL_TOKENS), 0)
     batch_bytes = settings.batch_mb * MB if settings.batch_mb else CPU_BATCH_BYTES
     probes = cache(lambda: Probes(model))
@@ -118,10 +118,10 @@ def _on_a_cpu(model: Model, settings: Settings, plain: PaddedBatching) -> Contin
     def check_fused() -> None:
         with torch.inference_mode():
             expected()
-        text.layers = torch.nn.ModuleList(map(FusedLayer, layers))
+        text.layers = torch.nn.ModuleList(FusedLayer(layer, form) for layer in layers)
         check()
 
-    is_fusable = is_float32_on_cpu(model.network) and all(map(can_fuse, layers))
+    is_fusable = is_float32_on_cpu(model.network) and all(can_fuse(layer, form) for layer in layers)
     if is_fusable and passes("The path of fused layers", check_fused, model.network, NO_FAST_PATH):
         return fresh()
     text.layers = layers

@@ -17,9 +17,7 @@ from mmhandlers.engine.fused_decoder import FusedDecoder
 from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.engine.kernels.table import Kernel
 from mmhandlers.engine.kv_cache import HEADROOM, PADDING_PAGE, pages_for
-from mmhandlers.engine.layer_parts import LayerParts, can_fuse
 from mmhandlers.engine.model_runner import ModelRunner, Readout
-from mmhandlers.engine.packed_tower import has_grid_tower
 from mmhandlers.engine.paged_runner import FIELDS, PagedRunner, decode_inputs
 from mmhandlers.engine.prefix_cache import PAGE
 from mmhandlers.engine.sequence import Chunk
@@ -29,7 +27,8 @@ from mmhandlers.engine.startup.shadows import Shadows, check_sampler, check_towe
 from mmhandlers.engine.startup.trial import passes
 from mmhandlers.engine.transfers import PinnedTransfers
 from mmhandlers.media.cache import cache_bytes
-from mmhandlers.processing.builder import Model
+from mmhandlers.network.layer_parts import LayerParts, can_fuse
+from mmhandlers.network.model import Model
 from mmhandlers.settings import MB, Lever, Settings
 
 logger = logging.getLogger(__name__)
@@ -118,7 +117,7 @@ class Levers:
 
     def cuda_graphs(self) -> None:
         runner = self.runner
-        longest = min(self.model.context, runner.cache.capacity * PAGE)
+        longest = min(self.model.builder.context, runner.cache.capacity * PAGE)
         shapes = graph_shapes(self.sequences, longest, runner.kernels.paged_attention is not None)
         size = 1 + max(shape.rows for shape in shapes) * (FIELDS + pages_for(longest))
         runner.graphs = graphs = DecodeGraphs(torch.zeros(size, dtype=torch.long, device=runner.device))
@@ -146,9 +145,10 @@ class Levers:
         applies = {
             "paged_attention": self.generates,
             "fused_layers": all(
-                can_fuse(each) and LayerParts.of(each).uses_silu for each in decoder.text.layers
+                can_fuse(each, decoder.layer_form) and LayerParts.of(each, decoder.layer_form).uses_silu
+                for each in decoder.text.layers
             ),
-            "packed_tower": has_grid_tower(decoder),
+            "packed_tower": self.model.family.packs_tower,
             "batched_sampler": self.generates,
             # Quantised layers read values back to the host, which a graph cannot hold.
             "cuda_graphs": self.generates

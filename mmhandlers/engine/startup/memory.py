@@ -15,7 +15,7 @@ LONG_SEQUENCE = 8_192  # tokens; a pool that holds a full batch of these need no
 
 def pool_pages(runner: PagedRunner, settings: Settings, sequences: int, generates: bool) -> int:
     empty_gpu_cache()
-    free, context = free_on_gpu(runner.device), runner.model.context
+    free, context = free_on_gpu(runner.device), runner.model.builder.context
     usual = max(free * USUAL_SHARE, min((context + 2 * PAGE) * runner.token_bytes, free - PASS_BYTES))
     room = min(settings.batch_mb * MB, free * LARGEST_SHARE) if settings.batch_mb else usual
     # An embedding holds its pages only while it is prefilled.

@@ -13,7 +13,8 @@ from mmhandlers.engine.answers import Answer, TextAnswer, answer_for
 from mmhandlers.engine.continuous import ContinuousBatching
 from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.media.parts import Message, Part, Picture, Sizing, Text, parts_of
-from mmhandlers.processing.builder import Model, Prompt
+from mmhandlers.network.model import Model
+from mmhandlers.processing.builder import Prompt
 
 Batching = ContinuousBatching | PaddedBatching
 
@@ -33,7 +34,7 @@ class Differs(Exception):
 
 
 def compare(found: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str) -> None:
-    """Row by row, so that one wrong row among many is not averaged away."""
+    """Raise if they differ. Row by row, so that one wrong row among many is not averaged away."""
     found, expected = (each.float().reshape(len(each), -1) for each in (found, expected))
     sizes = expected.norm(dim=1)
     error = float(((found - expected).norm(dim=1) / sizes.maximum(sizes.mean()).clamp(min=1e-6)).max())
@@ -92,23 +93,26 @@ class Probes:
         return torch.stack([torch.from_numpy(answer.future.result().vector) for answer in answers])
 
     def _prompt(self, number: int, has_medium: bool) -> Prompt:
-        (job,) = self.model.warm_up_jobs()
+        (job,) = self.model.builder.warm_up_jobs()
         media: list[Part] = [part for part in job.messages[0].parts if not isinstance(part, Text)]
         if parts_of(job.messages, Picture):  # a blank one would hide a wrong mask
             height, width = PICTURE_SIZES[number]
             noise = np.random.RandomState(number).randint(0, 256, (height, width, 3), np.uint8)
             media = [Picture.of(Image.fromarray(noise), sizing=Sizing(max_pixels=height * width))]
-        parts = (*(media if has_medium or not self.model.answers_text else ()), Text(QUESTIONS[number]))
+        parts = (
+            *(media if has_medium or not self.model.builder.answers_text else ()),
+            Text(QUESTIONS[number]),
+        )
         prompt = self.model.encode(replace(job, messages=(Message("user", parts),)))
         sampling = prompt.sampling and replace(prompt.sampling, max_new_tokens=STEPS, stop=())
         return replace(prompt, sampling=sampling)
 
 
 def run(batching: Batching, model: Model, prompts: list[Prompt]) -> list[Answer]:
-    """No answer ends early, and no vector is pooled: a reranker's one number may be near zero."""
+    """Run prompts with no early end and no pooling: a reranker's one number may be near zero."""
     answers = [answer_for(model, prompt, always_wanted) for prompt in prompts]
     batching.arrivals.append(answers)
-    with replaced(model, stop_ids=set(), pool=lambda hidden: hidden):
+    with replaced(model.builder, stop_ids=set()), replaced(model, pool=lambda hidden: hidden):
         while batching.is_busy:
             batching.step()
     for answer in answers:

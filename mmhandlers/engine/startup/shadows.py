@@ -18,7 +18,8 @@ from mmhandlers.engine.paged_runner import PagedRunner
 from mmhandlers.engine.sampler import SerialSampler
 from mmhandlers.engine.sequence import Chunk
 from mmhandlers.engine.startup.probes import TIGHT, Differs, Probes, always_wanted, compare, replaced
-from mmhandlers.processing.builder import Model, Prompt
+from mmhandlers.network.model import Model
+from mmhandlers.processing.builder import Prompt
 
 SAMPLINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
@@ -97,7 +98,7 @@ class Shadows:
 
 def check_tower(runner: PagedRunner, probes: Probes) -> None:
     """On two pictures at once, by its first attention: rounding has not built up there."""
-    media = [medium for prompt in probes.rounds[-1] if prompt.layout for medium in prompt.layout.media]
+    media = [medium for prompt in probes.rounds[-1] if prompt.positions for medium in prompt.positions.media]
     seen: list[torch.Tensor] = []
     with runner.decoder.base.visual.blocks[0].attn.register_forward_hook(
         lambda *call: seen.append(call[-1].clone())

@@ -1,0 +1,53 @@
+"""What a family can say about itself. The defaults run any image-text-to-text model through generate()."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import transformers
+
+from mmhandlers.checkpoint.loading import Checkpoint
+from mmhandlers.network.last_token import load_embedder
+from mmhandlers.network.layer_parts import LayerForm
+from mmhandlers.network.model import Model
+from mmhandlers.processing.audio import AudioChatPrompts
+from mmhandlers.processing.builder import Inputs
+from mmhandlers.processing.positions import Piece, grids
+from mmhandlers.processing.reading import Reader
+from mmhandlers.processing.sizing import Sizer
+from mmhandlers.processing.vision_language import VisionPrompts
+
+ModelKind = Literal["vision", "embedding", "audio", "projector"]
+
+
+class Family:
+    name = "Any other"
+    model_types: tuple[str, ...] = ()  # as in config.json
+    kinds: tuple[ModelKind, ...] = ("vision", "embedding")
+    task: str | None = None  # where the model type alone decides it
+    auto_class: Any = transformers.AutoModelForImageTextToText
+    overflows_in_float16 = False
+
+    # Prompts
+    has_chat_template = True
+    sizer: type[Sizer] | None = None  # None goes by the processor
+    reader = Reader()  # its OCR prompts
+    tokens_per_second = 0  # of sound
+
+    # The fast path
+    has_fast_path = False
+    backbones: tuple[str, ...] = ()  # where a checkpoint may hold any text decoder: the types that suit it
+    layer_form: LayerForm | None = LayerForm()  # None keeps transformers' own decoder layers
+    packs_tower = False  # its `visual` takes the grids that engine/packed_tower.py derives
+
+    def processor(self, checkpoint: Checkpoint) -> Any:
+        return checkpoint.processor()
+
+    def load(self, checkpoint: Checkpoint, kind: ModelKind) -> Model:
+        if kind == "embedding":
+            return load_embedder(checkpoint, self)
+        builder = (AudioChatPrompts if kind == "audio" else VisionPrompts)(checkpoint, self)
+        return Model(builder, checkpoint.network(self.auto_class), self)
+
+    def split_media(self, inputs: Inputs, base: Any) -> Iterable[Piece]:
+        """Take a processor's output apart into single media. `base` is the network, less its output layer."""
+        return grids(inputs, base.config)

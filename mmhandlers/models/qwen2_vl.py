@@ -1,0 +1,12 @@
+"""Qwen2-VL and Qwen2.5-VL."""
+
+from mmhandlers.models.family import Family
+from mmhandlers.processing.sizing import QwenSizer
+
+
+class Qwen2VL(Family):
+    name = "Qwen2-VL, Qwen2.5-VL"
+    model_types = ("qwen2_vl", "qwen2_5_vl")
+    overflows_in_float16 = True
+    sizer = QwenSizer
+    has_fast_path = packs_tower = True

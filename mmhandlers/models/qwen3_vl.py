@@ -1,0 +1,11 @@
+"""Qwen3-VL, with its embedder and its reranker."""
+
+from mmhandlers.models.family import Family
+from mmhandlers.processing.sizing import QwenSizer
+
+
+class Qwen3VL(Family):
+    name = "Qwen3-VL"
+    model_types = ("qwen3_vl",)
+    sizer = QwenSizer
+    has_fast_path = packs_tower = True
