@@ -57,7 +57,7 @@ class Checkpoint:
             weights_only=True,
             use_kernels=False,  # they are code from the Hub, which needs consent
             output_loading_info=True,
-            **quantization_options(self.quantize, self.placement.dtype),
+            **quantization_options(self.quantize, self.placement.dtype, base),
         )
         refuse_missing(base.source, set(report["missing_keys"]) - set(unused))
         if {"cpu", "disk"} & set(getattr(network, "hf_device_map", {}).values()) and self.placement.spread:

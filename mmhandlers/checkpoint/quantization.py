@@ -1,11 +1,16 @@
 """Quantise weights with bitsandbytes as they are loaded."""
 
+import sys
+from importlib import import_module
 from importlib.util import find_spec
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import transformers
 
+from mmhandlers.checkpoint.files import ModelFiles
+from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.errors import StartupError
 
 BYTES_PER_WEIGHT: dict[str | None, float] = {"int8": 1, "int4": 0.5}
@@ -13,8 +18,26 @@ BYTES_PER_WEIGHT: dict[str | None, float] = {"int8": 1, "int4": 0.5}
 NOT_QUANTIZED = [r"(.*\.)?(lm_head|proj_out|visual|vision_\w+|audio_tower|connector|multi_modal_projector)\b"]
 
 
-def quantization_options(quantize: str | None, dtype: torch.dtype) -> dict[str, Any]:
-    """The arguments of from_pretrained for the setting `quantize`."""
+def import_bitsandbytes() -> None:
+    """Import bitsandbytes, if installed, without the code that it fetches from the Hub on some CPUs."""
+    if "bitsandbytes" in sys.modules or find_spec("bitsandbytes") is None:
+        return
+    # Told that there is no such kernel, it uses its own. Were `kernels` hidden, it would ask for an install.
+    stand_in: Any = SimpleNamespace(get_kernel=lambda *_, **__: SimpleNamespace(gemm_4bit_forward=None))
+    real, sys.modules["kernels"] = sys.modules.get("kernels"), stand_in
+    try:
+        with loading("bitsandbytes"):
+            import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        if real:
+            sys.modules["kernels"] = real
+
+
+def quantization_options(quantize: str | None, dtype: torch.dtype, files: ModelFiles) -> dict[str, Any]:
+    """The arguments of from_pretrained for the setting `quantize`. Imports bitsandbytes before it would."""
+    if quantize or "quantization_config" in files.text("config.json") or files.path("adapter_config.json"):
+        import_bitsandbytes()
     if quantize is None:
         return {}
     if find_spec("bitsandbytes") is None:

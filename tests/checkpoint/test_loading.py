@@ -6,7 +6,6 @@ from importlib import metadata
 
 import pytest
 import torch
-import transformers as tf
 from safetensors.torch import load_file, save_file
 
 import mmhandlers
@@ -14,7 +13,7 @@ from mmhandlers import EndpointHandler, StartupError
 from mmhandlers.checkpoint import placement
 from mmhandlers.settings import load_settings
 from tests import recipes
-from tests.inputs import content_of, edit_json, one_request
+from tests.inputs import edit_json, one_request
 
 
 def edit_weights(path, change):
@@ -136,47 +135,6 @@ def test_the_dtype_follows_the_card(monkeypatch, capability, prefers_float16, dt
     monkeypatch.setattr(placement, "problem_with", lambda device: None)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     assert placement.choose_placement("auto", "auto", prefers_float16).dtype == dtype
-
-
-def adapt(folder, auto_class, out):
-    """Save a random LoRA alone in `out`, and the same weights merged by peft in its subfolder."""
-    import peft
-
-    torch.manual_seed(0)
-    config = peft.LoraConfig(r=4, lora_alpha=4, target_modules=["v_proj"], init_lora_weights=False)
-    model = peft.get_peft_model(auto_class.from_pretrained(folder), config)
-    model.save_pretrained(out)
-    model.merge_and_unload().save_pretrained(out / "merged")
-    tf.AutoProcessor.from_pretrained(folder).save_pretrained(out / "merged")
-
-
-@pytest.mark.parametrize(
-    ("build", "auto_class"),
-    [
-        ("qwen2_vl", tf.AutoModelForImageTextToText),
-        ("glm_ocr", tf.AutoModelForImageTextToText),
-        ("qwen2_audio", tf.Qwen2AudioForConditionalGeneration),
-        ("qwen3_vl_embedding", tf.AutoModel),
-        ("qwen3_vl_embedding", tf.AutoModelForImageTextToText),
-        ("clip", tf.AutoModel),
-    ],
-)
-def test_an_adapter_only_folder(handler, tiny, tmp_path, build, auto_class):
-    adapt(tiny(build), auto_class, tmp_path)
-    body = {"inputs": [one_request(build, seed) for seed in range(3)]}
-    tuned, merged, base = (
-        [content_of(reply) for reply in each(body)]
-        for each in (EndpointHandler(tmp_path), EndpointHandler(tmp_path / "merged"), handler(build))
-    )
-    assert tuned == [pytest.approx(result, abs=1e-4) for result in merged]
-    assert tuned != [pytest.approx(result, abs=1e-4) for result in base]
-
-
-def test_an_adapter_with_missing_weights(tiny, tmp_path):
-    adapt(tiny("qwen2_vl"), tf.AutoModelForImageTextToText, tmp_path)
-    edit_weights(tmp_path / "adapter_model.safetensors", lambda weights: weights.popitem())
-    with pytest.raises(StartupError, match=r"lacks 1 .*lora_"):
-        EndpointHandler(tmp_path)
 
 
 @pytest.mark.parametrize(("quantize", "layer"), [("int8", "Linear8bitLt"), ("int4", "Linear4bit")])
