@@ -11,7 +11,7 @@ import torch
 
 from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.checkpoint.loading import Checkpoint
-from mmhandlers.checkpoint.placement import choose_placement, free_unused_memory
+from mmhandlers.checkpoint.placement import free_unused_memory
 from mmhandlers.engine.engine import Engine
 from mmhandlers.errors import InferenceError, MMHandlersError, StartupError
 from mmhandlers.media.ahead import on_a_passing_thread
@@ -92,7 +92,7 @@ def _start_engine(
         remote = connect(task, files, settings)
         return remote, f"backend={remote.client.address}"
     family = family_of(files, task.model_kind)
-    placement = choose_placement(settings.device, settings.dtype, task.prefers_float16)
+    placement = family.placement(settings, task.prefers_float16)
     if placement.device.type == "cuda" and torch.cuda.memory_reserved(placement.device):
         free_unused_memory()  # or what an earlier handler left would count as taken
     model = family.load(Checkpoint(files, placement, settings, settings.quantize), task.model_kind)

@@ -73,12 +73,12 @@ def golden():
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     """tiny("qwen2_vl") is the folder of that build. Do not change it: use tiny_copy."""
-    from tests.tiny import builds
+    from tests.tiny import find_build
 
     @functools.cache
     def build(name):
         folder = tmp_path_factory.mktemp(name)
-        getattr(builds, name)(folder)
+        find_build(name)(folder)
         return folder
 
     return build

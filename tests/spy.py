@@ -17,7 +17,7 @@ def inputs_for(handler, body):
 
 
 def text_for(handler, body):
-    return handler._service.engine.model.tokenizer.decode(inputs_for(handler, body)["input_ids"][0])
+    return handler._service.engine.builder.tokenizer.decode(inputs_for(handler, body)["input_ids"][0])
 
 
 def assert_same_inputs(ours, theirs):

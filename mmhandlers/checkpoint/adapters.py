@@ -62,7 +62,7 @@ def _left_random(adapted: Any, missing: Collection[str]) -> list[str]:
 
 
 def _follow_moves(network: Any, config: Any, weights: Weights) -> Weights:
-    """Rename the weights, and rewrite `config`, if the adapter was saved before parts of the network moved."""
+    """Rename the weights and rewrite `config`, if the adapter was saved before the network's parts moved."""
     places = _places(network, [key.removeprefix(PREFIX) for key in weights if key.startswith(PREFIX)])
     if all(saved == place for saved, place in places.items()):
         return weights

@@ -23,21 +23,25 @@ class Placement:
     spread: bool = False  # may use further GPUs
 
 
-def choose_placement(device_name: str, dtype_name: str, prefers_float16: bool = False) -> Placement:
+def choose_placement(
+    device_name: str, dtype_name: str, prefers_float16: bool = False, bears_float16: bool = True
+) -> Placement:
     device = choose_device(device_name)
     if dtype_name != "auto":
         dtype = getattr(torch, dtype_name)
-        if dtype == torch.bfloat16 and device.type == "cuda" and not _has_bf16(device):
-            logger.warning(
-                "This GPU only emulates bfloat16: it is several times slower, and large images may not fit. "
-                "Set MMHANDLERS_DTYPE to float16, or remove it."
-            )
     elif device.type == "cpu":
         dtype = torch.float32
-    elif device.type == "cuda" and not prefers_float16 and _has_bf16(device):
+    elif not bears_float16 or (device.type == "cuda" and not prefers_float16 and _has_bf16(device)):
         dtype = torch.bfloat16
     else:
         dtype = torch.float16
+    if dtype == torch.bfloat16 and device.type == "cuda" and not _has_bf16(device):
+        logger.warning(
+            "This GPU only emulates bfloat16: it is several times slower, and large images may not fit. %s",
+            "Set MMHANDLERS_DTYPE to float16, or remove it."
+            if bears_float16
+            else "This model does not work in float16, so use an L4 or a newer card.",
+        )
     spread = device.type == "cuda" and device.index is None and torch.cuda.device_count() > 1
     return Placement(device, dtype, spread)
 

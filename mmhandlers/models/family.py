@@ -6,6 +6,7 @@ from typing import Any, Literal
 import transformers
 
 from mmhandlers.checkpoint.loading import Checkpoint
+from mmhandlers.checkpoint.placement import Placement, choose_placement
 from mmhandlers.network.last_token import load_embedder
 from mmhandlers.network.layer_parts import LayerForm
 from mmhandlers.network.model import Model
@@ -15,6 +16,7 @@ from mmhandlers.processing.positions import Piece, grids
 from mmhandlers.processing.reading import Reader
 from mmhandlers.processing.sizing import Sizer
 from mmhandlers.processing.vision_language import VisionPrompts
+from mmhandlers.settings import Settings
 
 ModelKind = Literal["vision", "embedding", "audio", "projector"]
 
@@ -25,7 +27,8 @@ class Family:
     kinds: tuple[ModelKind, ...] = ("vision", "embedding")
     task: str | None = None  # where the model type alone decides it
     auto_class: Any = transformers.AutoModelForImageTextToText
-    overflows_in_float16 = False
+    # Only where it is "safe" may a task prefer float16. Where "broken", even a T4 is given bfloat16.
+    float16: Literal["safe", "untried", "risky", "broken"] = "safe"
 
     # Prompts
     has_chat_template = True
@@ -37,7 +40,13 @@ class Family:
     has_fast_path = False
     backbones: tuple[str, ...] = ()  # where a checkpoint may hold any text decoder: the types that suit it
     layer_form: LayerForm | None = LayerForm()  # None keeps transformers' own decoder layers
+    images_see_both_ways = False  # an image's tokens attend to each other, also to later ones
     packs_tower = False  # its `visual` takes the grids that engine/packed_tower.py derives
+
+    def placement(self, settings: Settings, prefers_float16: bool) -> Placement:
+        """Choose the device and dtype. The settings overrule the family, and the family the task."""
+        prefers_float16 &= self.float16 == "safe"
+        return choose_placement(settings.device, settings.dtype, prefers_float16, self.float16 != "broken")
 
     def processor(self, checkpoint: Checkpoint) -> Any:
         return checkpoint.processor()

@@ -7,6 +7,6 @@ from mmhandlers.processing.sizing import QwenSizer
 class Qwen2VL(Family):
     name = "Qwen2-VL, Qwen2.5-VL"
     model_types = ("qwen2_vl", "qwen2_5_vl")
-    overflows_in_float16 = True
+    float16 = "risky"
     sizer = QwenSizer
     has_fast_path = packs_tower = True

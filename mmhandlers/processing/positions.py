@@ -66,7 +66,8 @@ def place_media(inputs: dict[str, Any], pieces: Iterable[Piece], config: Any) ->
     pieces, media = list(pieces), []
     if lost := inputs.keys() - {*PER_TOKEN, *(name for own, _ in pieces for name in own)}:
         raise InferenceError(
-            f"The fast path cannot place this model's {', '.join(sorted(lost))}. Set MMHANDLERS_FAST_PATH=false."
+            f"The fast path cannot place this model's {', '.join(sorted(lost))}. "
+            "Set MMHANDLERS_FAST_PATH=false."
         )
     for token, group in groupby(pieces, lambda piece: token_name(piece[0])):
         owns, counts = zip(*group, strict=True)

@@ -196,7 +196,8 @@ kernels.get_kernel = lambda name, **options: calls.append(name)
 for folder, settings in loads:
     if os.fork() == 0:
         EndpointHandler(folder, **settings)
-        print(json.dumps([calls, "bitsandbytes" in sys.modules, sys.modules["kernels"] is kernels]), flush=True)
+        seen = [calls, "bitsandbytes" in sys.modules, sys.modules["kernels"] is kernels]
+        print(json.dumps(seen), flush=True)
         os._exit(0)
     os.wait()
 """

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from mmhandlers import EndpointHandler
-from mmhandlers.engine import layer_parts
 from mmhandlers.engine.cpu import attention, fused_layer
 from mmhandlers.engine.cpu.kv_cache import ContiguousKVCache
+from mmhandlers.engine.startup import batching
 from mmhandlers.network.decoder import Decoder
 from tests.engine.builds import BUILDS, PLAIN, is_fast, layers_of
 from tests.engine.traffic import assert_same_results, traffic
@@ -44,7 +44,7 @@ def recorded(request, tiny):
 def test_a_lever_changes_no_output(recorded, lever, monkeypatch):
     folder, settings, batches = recorded
     if lever == "transformers' layers":
-        monkeypatch.setattr(layer_parts, "FUSABLE_LAYERS", ())
+        monkeypatch.setattr(batching, "can_fuse", lambda *_: False)
     handler = EndpointHandler(folder, **settings, **LEVERS[lever])
     assert is_fast(handler) == (lever != "padded batches")
     is_fused = lever not in ("transformers' layers", "padded batches")
@@ -76,7 +76,7 @@ def test_nothing_is_computed_twice(tiny):
 def test_the_off_switch_keeps_nothing(handler):
     chat, body = handler("qwen2_vl", cache_mb=0), one_request("qwen2_vl")
     assert work_for(chat, body) == work_for(chat, body)
-    assert chat._service.engine.model.visuals.cache.nbytes == 0
+    assert chat._service.engine.builder.visuals.cache.nbytes == 0
 
 
 def test_finished_rows_leave_and_waiting_ones_join(handler):

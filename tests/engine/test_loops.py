@@ -16,8 +16,8 @@ def read(handler, monkeypatch):
     model = ocr._service.engine.model
 
     def read(text, for_ever="", **options):
-        opening, ending = (model.tokenizer(part)["input_ids"] for part in (text, for_ever))
-        tokens = chain(opening, cycle(ending or model.stop_ids))
+        opening, ending = (model.builder.tokenizer(part)["input_ids"] for part in (text, for_ever))
+        tokens = chain(opening, cycle(ending or model.builder.stop_ids))
 
         def write(answer, _):
             while not answer.done:

@@ -52,7 +52,7 @@ def test_out_of_memory_on_a_batch_splits_it(chat, in_a_layer, caplog):
 def test_an_item_that_fails_alone_spoils_nothing(chat, request, error, message):
     expected, large = [chat(item) for item in ITEMS], {"prompt": "^" * 900}
     model = chat._service.engine.model
-    (poison,) = model.tokenizer("^")["input_ids"]
+    (poison,) = model.builder.tokenizer("^")["input_ids"]
 
     def refuse_its_token(_, inputs):
         if (inputs[0] == poison).any():

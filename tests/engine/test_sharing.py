@@ -106,7 +106,9 @@ def test_a_fault_in_one_sequence_restarts_nobody_and_the_caches_stay(start, faul
     if fault == "schema":
         bad = replace(bad, grammar=FailsAtItsThirdMask())
     else:
-        model.network.get_input_embeddings().weight.data[model.tokenizer("^")["input_ids"][0]] = torch.nan
+        model.network.get_input_embeddings().weight.data[model.builder.tokenizer("^")["input_ids"][0]] = (
+            torch.nan
+        )
         (bad,) = prompts_for(chat, [{"prompt": "Why? " * 20 + "^" * 40}])
     for _ in range(2):
         (failed, *others), (_, *computed) = prefilled(chat, [bad, *good])
@@ -130,10 +132,10 @@ def test_a_schema_too_complex_to_enforce_is_the_callers_error(handler):
 @pytest.mark.parametrize("seed", range(10))
 def test_a_stream_decodes_only_its_tail_and_gives_the_whole_text(handler, seed):
     model, rng, lengths = handler(BUILD)._service.engine.model, random.Random(seed), []
-    tokens = model.tokenizer("".join(rng.choices(["a", " ", "é", "漢", "🙂", "\n", " the"], k=150)))[
+    tokens = model.builder.tokenizer("".join(rng.choices(["a", " ", "é", "漢", "🙂", "\n", " the"], k=150)))[
         "input_ids"
     ]
-    detokenizer = Detokenizer(lambda tail: lengths.append(len(tail)) or model.text_of(tail))
+    detokenizer = Detokenizer(lambda tail: lengths.append(len(tail)) or model.builder.text_of(tail))
     for count in range(1, len(tokens) + 1):
-        assert detokenizer.text(tokens[:count]) == model.text_of(tokens[:count])
+        assert detokenizer.text(tokens[:count]) == model.builder.text_of(tokens[:count])
     assert max(lengths) <= 8

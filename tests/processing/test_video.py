@@ -23,7 +23,7 @@ def test_a_file_is_sampled_and_sized_by_qwens_rule(handler):
     chosen = torch.stack([pil_to_tensor(FRAMES[i]) for i in (0, 6, 11, 17, 23, 29, 34, 40)])
     shape = smart_resize(64, 96, 28, 128 * 28**2, 768 * 28**2)
     video = resize(chosen, list(shape), InterpolationMode.BICUBIC, antialias=True).float()
-    expected = chat._service.engine.model.processor.video_processor(
+    expected = chat._service.engine.builder.processor.video_processor(
         [video], do_sample_frames=False, return_tensors="pt"
     )
     torch.testing.assert_close(
@@ -55,7 +55,7 @@ def test_max_pixels_caps_each_frame(handler, build):
     inputs = inputs_for(handler(build), body() | {"max_pixels": 3000})
     _, height, width = inputs["video_grid_thw"][0]
     assert (
-        height * width * handler(build)._service.engine.model.processor.image_processor.patch_size ** 2
+        height * width * handler(build)._service.engine.builder.processor.image_processor.patch_size ** 2
         <= 3000
     )
 

@@ -96,7 +96,7 @@ def test_audio_is_refused_not_dropped(handler, kind):
 
 
 def test_text_that_the_template_leaves_out_is_an_error(handler, monkeypatch):
-    processor = handler("qwen3_vl")._service.engine.model.processor
+    processor = handler("qwen3_vl")._service.engine.builder.processor
     first_system_only = "{% for turn in messages if turn == messages[0] or turn.role != 'system' %}"
     monkeypatch.setattr(
         processor,

@@ -20,6 +20,7 @@ ENDINGS = ["a", "e", "i", "o", "u", "ak", "al", "am", "ed", "en", "ig", "ip", "o
 # One group of words per reply position. Only the first group has no leading space.
 GROUPS = [[onset + end for end in ENDINGS] for onset in ["B", *("Ġ" + c for c in "dfghklmprst")]]
 COUNTER = len(GROUPS) + 1  # how many hidden dimensions the step counter takes
+WRITERS = ("o_proj", "out_proj", "down_proj", "per_layer_projection")
 WHOLE_WORDS = ["yes", "no", "system", "user", "assistant"]
 
 QWEN_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -103,6 +104,22 @@ def glm_template() -> str:
     )
 
 
+def marked_template(image: str, user: str, assistant: str, end: str, opening: str = "") -> str:
+    """For a family whose turns each open with a mark and close with `end`."""
+    return (
+        f"{opening}{{% for turn in messages %}}"
+        f"{{{{ {assistant!r} if turn.role == 'assistant' else {user!r} }}}}"
+        f"{content_template({IS_IMAGE: image})}{{{{ {end!r} }}}}{{% endfor %}}"
+        f"{{% if add_generation_prompt %}}{{{{ {assistant!r} }}}}{{% endif %}}"
+    )
+
+
+def named_tokenizer(marks: list[str], eos: str, **named: str) -> Any:
+    """`named` become attributes, such as image_token, which is how newer processors find them."""
+    special = list(dict.fromkeys(["<|endoftext|>", *marks, *named.values()]))
+    return make_tokenizer(special, eos, padding_side="left", **named)
+
+
 def make_tokenizer(special: list[str], eos: str, append: str | None = None, **options: Any) -> Any:
     """Byte-level BPE that can spell any text. `append` is a token added to every encoding."""
     vocab = {char: i for i, char in enumerate(sorted(pre_tokenizers.ByteLevel.alphabet()))}
@@ -154,25 +171,29 @@ def pixel_limits(low: int, high: int) -> dict[str, int]:
 def randomise(model: Any, sharpness: float = 2.5) -> None:
     """Unit-gain weights. The stock 0.02 scale makes a small model all but ignore its input."""
     for name, weight in model.named_parameters():
+        if name.endswith("A_log"):  # a slow decay, or linear attention forgets all but the last tokens
+            weight.fill_(-5.0)
+            continue
         if weight.ndim == 1:
             weight.fill_(0.0 if name.endswith("bias") else 1.0)
             continue
         noise = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(weight.shape)
         is_table = any(key in name for key in ("embed_tokens", "pos_embed", "embed_positions"))
-        weight.copy_(torch.from_numpy(noise * (0.5 if is_table else weight[0].numel() ** -0.5)))
+        fan_in = weight.shape[-1] if ".experts." in name else weight[0].numel()
+        weight.copy_(torch.from_numpy(noise * (0.5 if is_table else fan_in**-0.5)))
     for layer in model.get_decoder().layers:  # sharper attention, so that single tokens matter
-        attention = layer.self_attn
-        getattr(attention, "q_norm", attention.q_proj).weight.mul_(sharpness)
-        attention.o_proj.weight.mul_(2.0)
+        if attention := getattr(layer, "self_attn", None):
+            getattr(attention, "q_norm", attention.q_proj).weight.mul_(sharpness)
+            attention.o_proj.weight.mul_(2.0)
 
 
 @torch.no_grad()
 def wire_counter(model: Any, tokenizer: Any, stop_id: int) -> None:
     """Make each word group lead to the next one, and the last group to the end token."""
     embed, head = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    for layer in model.get_decoder().layers:  # no layer may write to the counter
-        layer.self_attn.o_proj.weight[:COUNTER] = 0
-        layer.mlp.down_proj.weight[:COUNTER] = 0
+    for name, weight in model.get_decoder().layers.named_parameters():
+        if name.removesuffix(".weight").endswith(WRITERS):  # no layer may write to the counter
+            weight[..., :COUNTER, :] = 0
     embed[:, :COUNTER] = 0
     embed[:, 0] = 1
     head[:, :COUNTER] = -200  # every token is barred at every step until it is allowed below
@@ -181,6 +202,7 @@ def wire_counter(model: Any, tokenizer: Any, stop_id: int) -> None:
         head[ids, step] = 0
         embed[ids, 0] = 0
         embed[ids, step + 1] = 1
+    embed /= float(getattr(model.get_input_embeddings(), "embed_scale", 1))
     head[stop_id, MIN_WORDS:COUNTER] = 0
     head[stop_id] *= 2  # lets it win now and then, so that replies differ in length
 

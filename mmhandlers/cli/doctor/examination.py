@@ -106,7 +106,7 @@ def _check_age(networks: list[Network], version: Version | None, report: Report)
 def _check_hardware(networks: list[Network], family: Family, settings: Settings, report: Report) -> None:
     if settings.device.lower().partition(":")[0] not in ("auto", "cpu", "cuda"):
         report.faults.append(f"The host has no device '{settings.device}'. Remove the setting 'device'.")
-    overflows = family.overflows_in_float16
+    overflows = family.float16 in ("risky", "broken")
     if overflows and settings.dtype == "float16":
         report.warnings.append(
             "In float16 this model can overflow and write gibberish. Remove the setting 'dtype'."
