@@ -63,7 +63,7 @@ def token_name(inputs: dict[str, Any]) -> str:
 
 def place_media(inputs: dict[str, Any], pieces: Iterable[Piece], config: Any) -> list[Medium]:
     """Give each piece its placeholders. Raises if an input is in no piece, as the model would not see it."""
-    pieces, media = list(pieces), []
+    pieces, media = list(pieces), list[Medium]()
     if lost := inputs.keys() - {*PER_TOKEN, *(name for own, _ in pieces for name in own)}:
         raise InferenceError(
             f"The fast path cannot place this model's {', '.join(sorted(lost))}. "
