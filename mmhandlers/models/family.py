@@ -33,6 +33,7 @@ class Family:
     # Prompts
     has_chat_template = True
     sizer: type[Sizer] | None = None  # None goes by the processor
+    max_pixels: int | None = None  # for an image, where no cap is asked for; an embedder ignores it
     reader = Reader()  # its OCR prompts
     tokens_per_second = 0  # of sound
 
@@ -42,6 +43,8 @@ class Family:
     layer_form: LayerForm | None = LayerForm()  # None keeps transformers' own decoder layers
     images_see_both_ways = False  # an image's tokens attend to each other, also to later ones
     packs_tower = False  # its `visual` takes the grids that engine/packed_tower.py derives
+    encodes_alone = False  # its tower is given one medium a call, as several cost more than their sum
+    tested_with_media = False  # with real weights; else the start-up check has a medium on a CPU too
 
     def placement(self, settings: Settings, prefers_float16: bool) -> Placement:
         """Choose the device and dtype. The settings overrule the family, and the family the task."""

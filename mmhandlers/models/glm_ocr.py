@@ -18,7 +18,7 @@ class GlmOcr(Family):
     reader = Reader(
         "Text Recognition:", "Table Recognition:", "Formula Recognition:", "请按下列JSON格式输出图中信息:"
     )
-    has_fast_path = packs_tower = True
+    has_fast_path = packs_tower = tested_with_media = True
     layer_form = LayerForm(
         ("input_layernorm", "post_self_attn_layernorm", "post_attention_layernorm", "post_mlp_layernorm"),
         interleaved=True,

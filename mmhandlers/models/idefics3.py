@@ -13,7 +13,7 @@ class Idefics3(Family):
     name = "Idefics3 (SmolVLM, granite-docling)"
     model_types: tuple[str, ...] = ("idefics3",)
     sizer = TileSizer
-    has_fast_path = True
+    has_fast_path = tested_with_media = True
     backbones = ("llama",)
 
     def split_media(self, inputs: Inputs, base: Any) -> Iterator[Piece]:

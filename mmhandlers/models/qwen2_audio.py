@@ -17,7 +17,7 @@ class Qwen2Audio(Family):
     task = "audio-chat"
     auto_class = transformers.AutoModelForSeq2SeqLM
     tokens_per_second = 25
-    has_fast_path = True
+    has_fast_path = tested_with_media = True
 
     def split_media(self, inputs: Inputs, base: Any) -> Iterator[Piece]:
         if "input_features" in inputs:

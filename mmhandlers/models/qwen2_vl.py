@@ -9,4 +9,4 @@ class Qwen2VL(Family):
     model_types = ("qwen2_vl", "qwen2_5_vl")
     float16 = "risky"
     sizer = QwenSizer
-    has_fast_path = packs_tower = True
+    has_fast_path = packs_tower = tested_with_media = True

@@ -8,4 +8,4 @@ class Qwen3VL(Family):
     name = "Qwen3-VL"
     model_types = ("qwen3_vl",)
     sizer = QwenSizer
-    has_fast_path = packs_tower = True
+    has_fast_path = packs_tower = tested_with_media = True

@@ -86,3 +86,9 @@ def grids(inputs: dict[str, Any], config: Any) -> Iterator[Piece]:
         for index, patches in enumerate(inputs[pixels].split(inputs[grid].prod(dim=1).tolist())):
             own = {pixels: patches} | {name: inputs[name][index : index + 1] for name in facts}
             yield own, len(patches) // config.vision_config.spatial_merge_size**2
+
+
+def tiles(inputs: dict[str, Any], tokens: int) -> Iterator[Piece]:
+    """Split images or tiles of one size, each a row of `pixel_values` that takes so many tokens."""
+    for pixels in inputs["pixel_values"].split(1) if "pixel_values" in inputs else ():
+        yield {"pixel_values": pixels}, tokens

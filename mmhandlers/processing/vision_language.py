@@ -67,6 +67,8 @@ class VisionPrompts(PromptBuilder):
         messages, clips, given, warnings = self._sample_videos(job.messages)
         text = self.chat.write(messages)
         pictures = parts_of(messages, Picture)
+        if isinstance(job, Generate):
+            pictures = [self._within_budget(picture) for picture in pictures]
         visuals = self.visuals.fit(pictures, clips, self._room_for_media(text, job))
         prompt = self._prompt(messages, text, visuals)
         given += [clip.selection.describe() | {"size": list(clip.size)} for clip in visuals.clips]
@@ -76,6 +78,13 @@ class VisionPrompts(PromptBuilder):
             "videos": given,
         }
         return self.complete(replace(prompt, given=described, warnings=warnings + visuals.warnings), job)
+
+    def _within_budget(self, picture: Picture) -> Picture:
+        """Give the family's cap to a picture that asks for neither a cap nor a size."""
+        sizing, budget = picture.sizing, self.family.max_pixels
+        if not budget or sizing.max_pixels or (sizing.resized_width and sizing.resized_height):
+            return picture
+        return replace(picture, sizing=replace(sizing, max_pixels=max(budget, sizing.min_pixels or 0)))
 
     def _prompt(self, messages: Messages, text: str, visuals: Visuals) -> Prompt:
         return Prompt(self._process(text, visuals))

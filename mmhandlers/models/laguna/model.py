@@ -34,7 +34,7 @@ class Laguna(Family):
     name = "Laguna Vision"
     kinds = ("projector",)
     task = "projector-vqa"
-    has_fast_path = True
+    has_fast_path = tested_with_media = True
     backbones = ("llama",)
 
     def load(self, checkpoint: Checkpoint, kind: ModelKind) -> Model:
