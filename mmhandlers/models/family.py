@@ -36,6 +36,7 @@ class Family:
     max_pixels: int | None = None  # for an image, where no cap is asked for; an embedder ignores it
     reader = Reader()  # its OCR prompts
     tokens_per_second = 0  # of sound
+    pooled_token: str | None = None  # what its embedders were trained to end a prompt with
 
     # The fast path
     has_fast_path = False

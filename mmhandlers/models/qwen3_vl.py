@@ -8,4 +8,5 @@ class Qwen3VL(Family):
     name = "Qwen3-VL"
     model_types = ("qwen3_vl",)
     sizer = QwenSizer
+    pooled_token = "<|endoftext|>"
     has_fast_path = packs_tower = tested_with_media = True
