@@ -33,6 +33,7 @@ DTYPE_SPELLINGS = {"bf16": "bfloat16", "fp16": "float16", "half": "float16", "fp
 Lever = Literal[
     "varlen_attention",
     "paged_attention",
+    "delta_rule",
     "fused_layers",
     "packed_tower",
     "batched_sampler",

@@ -55,7 +55,7 @@ class SimulatedGpu(ExitStack):
         return Counter({site: count for (each, site), count in list(self.events.items()) if each == kind})
 
     def __enter__(self):
-        from mmhandlers.engine.kernels import layer, paged, twins
+        from mmhandlers.engine.kernels import delta, delta_twin, layer, paged, twins
 
         gpu, start = self, threading.Thread.start
 
@@ -75,8 +75,9 @@ class SimulatedGpu(ExitStack):
                 self.is_cuda = card_named(device) is not None
 
         for name in TRITON_LAUNCHES:
-            module = paged if hasattr(paged, name) else layer
-            self.enter_context(mock.patch.object(module, name, as_one_call(getattr(twins, name))))
+            module = next(each for each in (delta, layer, paged) if hasattr(each, name))
+            twin = getattr(delta_twin if module is delta else twins, name)
+            self.enter_context(mock.patch.object(module, name, as_one_call(twin)))
         self.enter_context(mock.patch.multiple(torch.cuda, **self._cuda()))
         self.enter_context(mock.patch.object(torch, "Generator", Generator))
         self.enter_context(mock.patch.object(threading.Thread, "start", start_inside))

@@ -26,11 +26,10 @@ class Answer(Sequence, ABC):
 
     def __init__(self, model: Model, prompt: Prompt, check_wanted: CheckWanted) -> None:
         positions = prompt.positions  # only the fast path has one
-        media = (
-            [MediumSpan(int(each.places[0]), int(each.places[-1]) + 1, each) for each in positions.media]
-            if positions
-            else []
-        )
+        media = [
+            MediumSpan(int(each.places[0]), int(each.places[-1]) + 1, each, model.family.images_see_both_ways)
+            for each in (positions.media if positions else ())
+        ]
         most_tokens = prompt.sampling.max_new_tokens if prompt.sampling else 0
         super().__init__(positions.keys if positions else (), media, most_tokens, check_wanted)
         self.model = model

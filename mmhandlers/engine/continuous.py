@@ -24,7 +24,7 @@ class ContinuousBatching:
     def __init__(self, runner: ModelRunner, budgets: Budgets, overflow: PaddedBatching) -> None:
         """`overflow` takes the sequences that are too long for the runner's cache."""
         self.runner = runner
-        self.scheduler = Scheduler(runner.cache, budgets)
+        self.scheduler = Scheduler(runner.recurrent or runner.cache, budgets)
         self.overflow = overflow
         self.arrivals: deque[list[Answer]] = deque()  # any thread may append
         self._in_flight: Readout | None = None
@@ -64,7 +64,7 @@ class ContinuousBatching:
                 self.scheduler.add(answer)
 
     def _attempt(self, step: Step, paused: Encode | None) -> MMHandlersError | None:
-        """A step that fails has changed nothing but memory that will be written again."""
+        """Launch a step, or return why it failed."""
         began = time.monotonic()
         try:
             if isinstance(step, Encode):

@@ -14,11 +14,12 @@ HEADROOM = 64  # tokens that each running sequence can still write when another 
 class KVCache(Protocol):
     """Owns the memory of running sequences.
 
-    The scheduler knows nothing of what a token's state is. A cache for sliding windows may free pages in
-    `extend`; one for recurrent state or cross-attention claims it in `admit`, by the sequence's seat.
+    The scheduler knows nothing of what a token's state is.
     """
 
     keeps_prefixes: bool
+    grain: int  # tokens; a cached opening is a multiple of this
+    updates_in_place: bool  # so a pass that fails spoils the states of its sequences
 
     def can_hold(self, tokens: int) -> bool:
         """Whether a sequence of this length could run if it were alone."""
@@ -26,8 +27,8 @@ class KVCache(Protocol):
     def cached(self, sequence: Sequence) -> int:
         """How many of its opening tokens need not be computed."""
 
-    def admit(self, sequence: Sequence) -> int | None:
-        """Claim memory for all its tokens so far. Returns how many are cached, or None for lack of room."""
+    def admit(self, sequence: Sequence, most: int | None = None) -> int | None:
+        """Claim memory for its tokens so far. Returns how many are cached, up to `most`; None for no room."""
 
     def extend(self, sequences: list[Sequence]) -> bool:
         """Make room for each to reach its `length`, or for none of them."""
@@ -58,6 +59,8 @@ class PageTable:
 class PagedKVCache:
     """Hands out the pages of a pool that is allocated once."""
 
+    grain, updates_in_place = PAGE, False
+
     def __init__(self, pages: int, keeps_prefixes: bool) -> None:
         self.capacity = pages - 1
         self.keeps_prefixes = keeps_prefixes
@@ -76,8 +79,8 @@ class PagedKVCache:
     def cached(self, sequence: Sequence) -> int:
         return len(self.prefixes.match(sequence.keys)) * PAGE
 
-    def admit(self, sequence: Sequence) -> int | None:
-        shared = self.prefixes.match(sequence.keys)
+    def admit(self, sequence: Sequence, most: int | None = None) -> int | None:
+        shared = self.prefixes.match(sequence.keys)[: None if most is None else most // PAGE]
         taken = sum(self.users[entry.page] > 0 for entry in shared)
         # Without headroom, a full pool would put back each sequence just after its prefill.
         wanted = _pages_soon(sequence) if self.tables else pages_for(sequence.length)

@@ -10,8 +10,11 @@ import numpy as np
 import torch
 
 from mmhandlers.engine.answers import Answer
+from mmhandlers.engine.attention.recurrent import RecurrentPrefill, RecurrentStates
 from mmhandlers.engine.encoder_cache import EncoderCache
+from mmhandlers.engine.kernels.table import Kernels
 from mmhandlers.engine.kv_cache import KVCache
+from mmhandlers.engine.recurrent_cache import RecurrentCache
 from mmhandlers.engine.sampler import Sampler, SerialSampler
 from mmhandlers.engine.sequence import Chunk
 from mmhandlers.engine.steps import Decode, Forward
@@ -36,6 +39,9 @@ class ModelRunner(ABC):
     """A subclass says where states are kept."""
 
     cache: KVCache
+    # With linear attention, this wraps `cache` for the scheduler, and hands out the slots of `states`.
+    recurrent: RecurrentCache | None = None
+    states: RecurrentStates
     overlaps = False  # whether a step can be launched before the last one's tokens are read
 
     def __init__(self, model: Model, encoder_bytes: int) -> None:
@@ -45,6 +51,7 @@ class ModelRunner(ABC):
         self.device = self.decoder.embed.weight.device
         self.encoder_cache = EncoderCache(encoder_bytes)
         self.transfers = Transfers(self.device)
+        self.kernels = Kernels()
         self.sampler: Sampler = SerialSampler()
 
     def forward(self, step: Forward) -> torch.Tensor:
@@ -73,6 +80,9 @@ class ModelRunner(ABC):
         )
 
     def tower(self, media: list[Medium]) -> Sequence[torch.Tensor]:
+        """Encode media, each into [1 + depth, tokens, width]."""
+        if self.model.family.encodes_alone:
+            return [self.decoder.features(each.inputs, [len(each.places)])[0] for each in media]
         inputs = {name: torch.cat([medium.inputs[name] for medium in media]) for name in media[0].inputs}
         return self.decoder.features(inputs, [len(medium.places) for medium in media])
 
@@ -91,6 +101,13 @@ class ModelRunner(ABC):
     def free_memory(self) -> None:
         self.encoder_cache.clear()
         self.cache.trim()
+
+    def _recurrence_of(self, chunks: list[Chunk]) -> RecurrentPrefill | None:
+        if self.recurrent is None:
+            return None
+        return RecurrentPrefill(
+            self.states, self.recurrent, chunks, self.kernels.delta_rule, self.transfers.upload
+        )
 
     def _inputs(self, chunks: list[Chunk]) -> tuple[torch.Tensor, torch.Tensor]:
         """Embeddings of [1 + depth, tokens, width], and positions as the network takes them."""

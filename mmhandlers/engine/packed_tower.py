@@ -16,7 +16,8 @@ from transformers import AttentionInterface, vision_utils
 from mmhandlers.engine.attention.varlen import Lengths
 from mmhandlers.engine.kernels.table import Kernel
 from mmhandlers.engine.transfers import Transfers
-from mmhandlers.network.decoder import Decoder, configured
+from mmhandlers.network.decoder import Decoder
+from mmhandlers.network.overrides import configured
 from mmhandlers.processing.positions import Medium
 
 NAME = "mmhandlers_flash_varlen"  # with "flash" in its name, an attention is given the media's bounds

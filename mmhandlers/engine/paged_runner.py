@@ -9,20 +9,21 @@ import torch
 
 from mmhandlers.checkpoint.placement import empty_gpu_cache
 from mmhandlers.engine.attention.paged import PagedDecode, PagedPrefill
+from mmhandlers.engine.attention.recurrent import RecurrentDecode, RecurrentStates
 from mmhandlers.engine.batched_sampler import BatchedSampler
 from mmhandlers.engine.cuda_graph import DecodeGraphs, Shape
-from mmhandlers.engine.kernels.table import Kernels
 from mmhandlers.engine.kv_cache import PADDING_PAGE, PagedKVCache
 from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.packed_tower import packed_features
 from mmhandlers.engine.prefix_cache import PAGE
+from mmhandlers.engine.recurrent_cache import PADDING_SLOT, RecurrentCache
 from mmhandlers.engine.sequence import Chunk
 from mmhandlers.network.model import Model
 from mmhandlers.processing.positions import Medium
 
 ON_DEVICE = -1  # in place of a token that the host has not read yet
-FIELDS = 6  # of a row: its token, seat, position, slot, length, and where its pages begin
-PADDING_ROW = (0, 0, 0, PADDING_PAGE * PAGE, 1, 0)
+FIELDS = 7  # of a row: its token, seat, position, slot, length, where its pages begin, and its state's slot
+PADDING_ROW = (0, 0, 0, PADDING_PAGE * PAGE, 1, 0, PADDING_SLOT)
 
 
 class PagedRunner(ModelRunner):
@@ -31,25 +32,30 @@ class PagedRunner(ModelRunner):
     def __init__(self, model: Model, encoder_bytes: int, keeps_prefixes: bool) -> None:
         super().__init__(model, encoder_bytes)
         self.keeps_prefixes = keeps_prefixes
-        self.kernels = Kernels()
         self.run_layers: Any = self.decoder.run
         self.packs_tower = False
         self.graphs: DecodeGraphs | None = None
-        self.allocate(0)
+        self.allocate(0, 0)
 
     @property
     def token_bytes(self) -> int:
         return self.pool[:, :, 0].nbytes
 
-    def allocate(self, pages: int) -> None:
+    def allocate(self, pages: int, state_slots: int) -> None:
         """Replace the pool with an empty one. Graphs point into it, so they are recorded after this."""
         layers, heads, size = self.decoder.state_shape
         self.pool = self.decoder.embed.weight.new_empty(layers, 2, (pages + 1) * PAGE, heads, size)
+        if self.decoder.linear_attentions:
+            self.states = RecurrentStates(self.decoder, state_slots)
         self.forget()
 
     def forget(self) -> None:
         """Empty the caches. No sequence may be running."""
         self.cache = PagedKVCache(self.pool.shape[2] // PAGE, self.keeps_prefixes)
+        if self.decoder.linear_attentions:
+            self.recurrent = RecurrentCache(
+                self.cache, self.states.count, self.states.count, self.states.copy
+            )
         self.encoder_cache.clear()
 
     def tower(self, media: list[Medium]) -> Sequence[torch.Tensor]:
@@ -59,7 +65,10 @@ class PagedRunner(ModelRunner):
 
     def prefill(self, chunks: list[Chunk], inputs: torch.Tensor, positions: torch.Tensor) -> torch.Tensor:
         tables = [self.cache.tables[chunk.sequence] for chunk in chunks]
-        plan = PagedPrefill(self.pool, chunks, tables, self.kernels, self.transfers.upload)
+        plan = PagedPrefill(
+            self.pool, chunks, tables, self.kernels, self.decoder.windows, self.transfers.upload
+        )
+        plan.recurrence = self._recurrence_of(chunks)
         return self.run_layers(inputs, positions, plan)
 
     def decode(self, chunks: list[Chunk]) -> torch.Tensor:
@@ -77,10 +86,13 @@ class PagedRunner(ModelRunner):
 
     def decode_step(self, inputs: torch.Tensor, rows: int, width: int) -> torch.Tensor:
         """What a graph records. All that changes from step to step is in `inputs`."""
-        tokens, seats, positions, slots, lengths, offsets = inputs[: FIELDS * rows].view(FIELDS, rows)
+        tokens, seats, positions, slots, lengths, offsets, states = inputs[: FIELDS * rows].view(FIELDS, rows)
         if isinstance(self.sampler, BatchedSampler):
             tokens = torch.where(tokens == ON_DEVICE, self.sampler.last_tokens[seats], tokens)
-        plan = PagedDecode(self.pool, slots, (inputs[FIELDS * rows :], offsets, lengths), width, self.kernels)
+        tables = (inputs[FIELDS * rows :], offsets, lengths)
+        plan = PagedDecode(self.pool, slots, tables, width, self.kernels, self.decoder.windows)
+        if self.recurrent:
+            plan.recurrence = RecurrentDecode(self.states, states, self.kernels.delta_rule)
         positions = positions.expand(3, 1, -1) if self.decoder.has_3d_positions else positions[None]
         return self.run_layers(self.decoder.embed(tokens)[None, None], positions, plan)[0]
 
@@ -98,8 +110,9 @@ class PagedRunner(ModelRunner):
             answer: Any = chunk.sequence
             table = self.cache.tables[answer]
             token = ON_DEVICE if answer.unread else answer.keys[-1]
-            position = chunk.start + answer.position_shift
-            rows.append((token, answer.seat, position, table.slot(chunk.start), chunk.stop, len(pages)))
+            position, slot = chunk.start + answer.position_shift, table.slot(chunk.start)
+            state = self.recurrent.slots[answer] if self.recurrent else PADDING_SLOT
+            rows.append((token, answer.seat, position, slot, chunk.stop, len(pages), state))
             pages += table.pages
         return decode_inputs(rows, pages, count)
 

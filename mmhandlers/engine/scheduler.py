@@ -89,19 +89,27 @@ class Scheduler:
 
     def back_off(self, step: Step, lacks_memory: bool) -> bool:
         """Make the next try at a failed step smaller. False if it cannot be: one sequence is at fault."""
-        count = len(step.sequences)
+        count, size = len(step.sequences), min(step.size, self.most_tokens.value)
+        is_spoilt = self.cache.updates_in_place and isinstance(step, Forward)
+        for sequence in reversed(step.sequences) if is_spoilt else ():
+            self.admission.preempt(sequence)
         if isinstance(step, Decode):
             if count > 1:
                 self.admission.most_running.halve(count)
-                for _ in range(count - self.admission.most_running.value):
+                for _ in range(0 if is_spoilt else count - self.admission.most_running.value):
                     self.admission.preempt(self._decoding_victim())
             return count > 1
-        can_shrink = step.size > SMALLEST_CHUNK if isinstance(step, Prefill) else len(step.media) > 1
-        if lacks_memory and can_shrink:
-            self.most_tokens.halve(min(step.size, self.most_tokens.value))
+        shrinks = lacks_memory and (
+            size > SMALLEST_CHUNK if isinstance(step, Prefill) else len(step.media) > 1
+        )
+        if shrinks:
+            self.most_tokens.halve(size)
+            # The shared limit climbs back, and would fail at the same place of a long prompt for ever.
+            for sequence in step.sequences if is_spoilt else ():
+                sequence.largest_chunk = self.most_tokens.value
         if count > 1:
             self.most_prompts.halve(count)
-        return count > 1 or (lacks_memory and can_shrink)
+        return count > 1 or shrinks
 
     def _decoding_victim(self) -> Sequence:
         running = self.admission.running
@@ -149,7 +157,7 @@ class Scheduler:
                 continue
             yield chunk
             tokens, count = tokens - chunk.size, count + 1
-            if not tokens or count == self.most_prompts.value:
+            if tokens <= 0 or count == self.most_prompts.value:
                 return
 
 
@@ -158,7 +166,10 @@ def _wants_token(sequence: Sequence) -> bool:
 
 
 def _chunk(sequence: Sequence, tokens: int) -> Chunk:
-    stop = min(sequence.length, sequence.computed + tokens)
+    stop = min(sequence.length, sequence.computed + min(tokens, sequence.largest_chunk))
+    stop = next(
+        (span.stop for span in sequence.media if span.is_two_way and span.start < stop < span.stop), stop
+    )
     return Chunk(sequence, sequence.computed, stop, stop == sequence.length)
 
 

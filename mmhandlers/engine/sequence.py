@@ -18,6 +18,7 @@ class MediumSpan:
     start: int
     stop: int
     medium: Any
+    is_two_way: bool = False  # its tokens see each other, so no pass may end among them
     features: Any = None  # held from its encoding until its last token is computed
 
 
@@ -43,6 +44,7 @@ class Sequence:
         self.verified = 0  # of those, the ones whose output was seen to be finite
         self.seat = -1  # its row in whatever a device keeps for each running sequence
         self.has_failed_alone = False
+        self.largest_chunk = self.max_length  # lowered by a failure that cost it all its progress
 
     @property
     def length(self) -> int:
@@ -88,3 +90,8 @@ class Chunk(NamedTuple):
     @property
     def media(self) -> list[MediumSpan]:
         return [span for span in self.sequence.media if span.start < self.stop and self.start < span.stop]
+
+    @property
+    def two_way_runs(self) -> list[tuple[int, int]]:
+        """The starts and stops of its tokens that also see later ones."""
+        return [(max(span.start, self.start), span.stop) for span in self.media if span.is_two_way]

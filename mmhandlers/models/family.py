@@ -41,6 +41,7 @@ class Family:
     # The fast path
     has_fast_path = False
     backbones: tuple[str, ...] = ()  # where a checkpoint may hold any text decoder: the types that suit it
+    layer_kinds: tuple[str, ...] = ("full_attention",)  # as in a config's `layer_types`
     layer_form: LayerForm | None = LayerForm()  # None keeps transformers' own decoder layers
     images_see_both_ways = False  # an image's tokens attend to each other, also to later ones
     packs_tower = False  # its `visual` takes the grids that engine/packed_tower.py derives

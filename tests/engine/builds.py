@@ -6,6 +6,8 @@ BUILDS = [
     "qwen3_vl",
     "glm_ocr",
     "idefics3",
+    "gemma3",
+    "qwen3_5",
     "qwen2_audio",
     "projector",
     "qwen3_vl_embedding",

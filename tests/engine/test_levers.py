@@ -96,10 +96,10 @@ def test_a_fast_path_that_disagrees_steps_aside(tiny, handler, monkeypatch, capl
     assert chat(one_request("qwen2_vl")) == handler("qwen2_vl")(one_request("qwen2_vl"))
 
 
-@pytest.mark.parametrize("turn", [lambda _, size: torch.eye(size), mock.Mock(side_effect=AttributeError)])
+@pytest.mark.parametrize("turn", [lambda _, turned: torch.eye(turned), mock.Mock(side_effect=AttributeError)])
 def test_fused_layers_that_disagree_or_cannot_be_built_step_aside(tiny, handler, monkeypatch, caplog, turn):
     expected = handler("qwen2_vl")(one_request("qwen2_vl"))
-    monkeypatch.setattr(fused_layer, "_quarter_turn", turn)
+    monkeypatch.setattr(fused_layer._Attention, "_quarter_turn", turn)
     chat = EndpointHandler(tiny("qwen2_vl"))
     assert "fused layers failed its start-up check" in caplog.text
     assert (is_fast(chat), layers_of(chat, fused_layer.FusedLayer)) == (True, [])

@@ -7,7 +7,7 @@ from mmhandlers.settings import Lever
 from tests.engine.builds import PLAIN
 from tests.engine.traffic import GREEDY, traffic
 
-LEVERS = set(get_args(Lever))
+LEVERS = set(get_args(Lever)) - {"delta_rule"}  # which only linear attention has
 WITHOUT_GRID_TOWER = ("idefics3", "qwen2_audio", "projector")
 PLAIN_ONLY = ("clip", "llava")
 

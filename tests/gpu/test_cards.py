@@ -81,8 +81,9 @@ def test_batch_mb_caps_the_pool_and_a_longer_sequence_is_still_answered(on_gpu, 
 @pytest.mark.parametrize(("free_gb", "pool_gb"), [(60, 30), (7.5, 4.3), (6, 3.5), (4, 2)])
 def test_the_pool_holds_a_whole_context_where_that_leaves_room_for_a_photo(monkeypatch, free_gb, pool_gb):
     runner = mock.Mock(token_bytes=2**19, **{"model.builder.context": 8192})  # Qwen2-Audio
+    runner.decoder.linear_attentions = {}
     monkeypatch.setattr(memory, "free_on_gpu", lambda _: free_gb * 10**9)
-    pages = memory.pool_pages(runner, Settings(), 128, generates=True)
+    pages, _ = memory.pool_size(runner, Settings(), 128, generates=True)
     assert pages * 16 * 2**19 / 10**9 == pytest.approx(pool_gb, abs=0.02)
 
 

@@ -24,15 +24,15 @@ def lines_of(*arguments, **variables):
 
 def test_under_the_interpreter_the_kernels_agree_with_torch():
     assert lines_of("-m", "tests.gpu.kernel_cases", TRITON_INTERPRET="1") == [
-        "10 agree in fp32",
-        "10 agree in fp16",
+        "15 agree in fp32",
+        "15 agree in fp16",
     ]
 
 
 def test_the_kernels_compile_for_every_card(tmp_path):
     lines = lines_of("-m", "tests.gpu.kernel_cases", TRITON_CACHE_DIR=str(tmp_path))
     assert {line.partition(" in ")[0] for line in lines} == {
-        f"5 compile for sm_{card}" for card in (75, 80, 89, 90)
+        f"6 compile for sm_{card}" for card in (75, 80, 89, 90)
     }
 
 
@@ -43,7 +43,7 @@ def test_on_a_real_gpu_the_kernels_agree_with_torch(gpu, dtype):
         pytest.skip("needs a real GPU that has this dtype")
     from tests.gpu.kernel_cases import check
 
-    assert check(dtype, "cuda") == 10
+    assert check(dtype, "cuda") == 15
 
 
 @pytest.mark.cuda
@@ -54,12 +54,13 @@ def test_on_a_real_gpu_the_kernels_agree_with_torch(gpu, dtype):
     ("queries", "keys", "causal"),
     [([5, 1, 70], [5, 33, 200], True), ([1, 1], [9, 40], True), ([64, 7], [64, 7], False)],
 )
-def test_the_built_in_attention_agrees_with_its_twin(dtype, queries, keys, causal):
+@pytest.mark.parametrize("window", [20, 2**30])
+def test_the_built_in_attention_agrees_with_its_twin(dtype, queries, keys, causal, window):
     query = torch.randn(sum(queries), 14, 80, device="cuda", dtype=dtype)
     key, value = torch.randn(2, sum(keys), 2, 80, device="cuda", dtype=dtype)
     lengths = varlen.Lengths.of(queries, keys, lambda values: torch.from_numpy(values).cuda())
     found, expected = (
-        each(query, key, value, lengths, causal, 0.1)
+        each(query, key, value, lengths, causal, 0.1, window)
         for each in (varlen.builtin_attention, varlen.serial_attention)
     )
     compare(found, expected, TIGHT[dtype], "attention")
@@ -70,7 +71,8 @@ def test_this_torch_takes_our_arguments_for_its_private_operators(monkeypatch, h
     monkeypatch.setattr(varlen, "has_flash_attention", lambda *_: has_flash)
     query, key = (torch.empty(12, heads, 64, device="meta", dtype=torch.float16) for heads in (4, 2))
     lengths = varlen.Lengths.of([5, 7], [5, 7], lambda values: torch.from_numpy(np.array(values)).to("meta"))
-    assert varlen.builtin_attention(query, key, key, lengths, True, 0.1).shape == query.shape
+    for window in (3, 100):
+        assert varlen.builtin_attention(query, key, key, lengths, True, 0.1, window).shape == query.shape
 
 
 def test_a_cpu_never_imports_our_kernels(tiny):
@@ -79,5 +81,5 @@ def test_a_cpu_never_imports_our_kernels(tiny):
         "print(*sorted(name for name in sys.modules if name.startswith('mmhandlers.engine.kernels.')))"
     )
     assert lines_of("-c", script, tiny("qwen2_vl")) == [
-        "mmhandlers.engine.kernels.table mmhandlers.engine.kernels.twins"
+        " ".join(f"mmhandlers.engine.kernels.{name}" for name in ("delta_twin", "table", "twins"))
     ]

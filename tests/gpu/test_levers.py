@@ -84,7 +84,7 @@ FAULTS = {
         "paged_attention",
         paged,
         "paged_attention",
-        lambda usual, *args: usual(*args[:4], (args[4] - 1).clamp(min=1), args[5]),
+        lambda usual, *args: usual(*args[:4], (args[4] - 1).clamp(min=1), *args[5:]),
     ),
     "no compiler": ("paged_attention", paged, "paged_attention", does_not_compile),
     "a wrong epsilon": ("fused_layers", layer, "add_rms_norm", lambda usual, *args: usual(*args[:4], 1e-2)),

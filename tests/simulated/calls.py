@@ -13,7 +13,7 @@ READS = {"item", "tolist", "equal", "allclose", "__bool__", "__int__", "__float_
 SIZED_BY_VALUES = {"nonzero", "argwhere", "masked_select", "unique", "unique_consecutive", "bincount"}
 MAY_MIX = {"copy_", "expand_as", "view_as", "tensor_split", "_has_compatible_shallow_copy_type", "__set__"}
 ASSERTS_IN_KERNEL = {"multinomial", "embedding", "gather", "index_select", "scatter", "scatter_"}
-ASSERTS_IN_KERNEL |= {"index_copy_", "index_fill_", "paged_attention", "rotate_and_store"}
+ASSERTS_IN_KERNEL |= {"index_copy_", "index_fill_", "paged_attention", "rotate_and_store", "delta_rule"}
 UNWRITTEN = {"empty", "empty_like", "new_empty"}
 IN_PLACE = {"__setitem__", "__iand__", "__ior__", "__ixor__", "__idiv__", "__ipow__"}
 

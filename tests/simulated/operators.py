@@ -10,9 +10,20 @@ from torch.overrides import handle_torch_function
 from tests.simulated.marks import card_of, current_card, tensors_in
 
 AMPERE, HOPPER = (8, 0), (9, 0)
-TRITON_LAUNCHES = {"add_rms_norm": 1, "rotate_and_store": 1, "silu_and_multiply": 1, "paged_attention": 2}
+TRITON_LAUNCHES = {
+    "add_rms_norm": 1,
+    "rotate_and_store": 1,
+    "silu_and_multiply": 1,
+    "paged_attention": 2,
+    "delta_rule": 1,
+}
 # The arguments that a kernel reads as dense, and that its wrapper does not make so.
-DENSE = {"add_rms_norm": (1, 2, 3), "rotate_and_store": (3, 4, 5), "paged_attention": (1, 2, 3, 4)}
+DENSE = {
+    "add_rms_norm": (1, 2, 3),
+    "rotate_and_store": (3, 4, 5),
+    "paged_attention": (1, 2, 3, 4),
+    "delta_rule": (3, 4, 5, 6),
+}
 
 
 def as_one_call(twin):
@@ -44,13 +55,28 @@ def attention_kernel(capability, query, key, value, attn_mask=None, dropout_p=0,
 
 
 def _flash(
-    gpu, query, key, value, query_starts, key_starts, most_queries, most_keys, _, causal, __, *, scale
+    gpu,
+    query,
+    key,
+    value,
+    query_starts,
+    key_starts,
+    most_queries,
+    most_keys,
+    _,
+    causal,
+    __,
+    *,
+    scale,
+    window_size_left=None,
+    window_size_right=None,
 ):
     _require(gpu.capability >= AMPERE, "FlashAttention only supports Ampere GPUs or newer")
     _require(query.itemsize == 2, "FlashAttention only supports fp16 and bf16")
     _require(query.shape[2] <= 256, "FlashAttention only supports head sizes up to 256")
     gpu.note("flash")
-    return (_varlen(query, key, value, query_starts, key_starts, most_queries, most_keys, causal, scale),)
+    reach = (window_size_left, 0 if causal else window_size_right)
+    return (_varlen(query, key, value, query_starts, key_starts, most_queries, most_keys, reach, scale),)
 
 
 def _efficient(
@@ -61,11 +87,15 @@ def _efficient(
     _require(mask in (0, 2), "only these masks are simulated")
     gpu.note("efficient")
     states = (query[0], key[0], value[0])
-    return (_varlen(*states, query_starts, key_starts, most_queries, most_keys, mask == 2, scale)[None],)
+    return (
+        _varlen(
+            *states, query_starts, key_starts, most_queries, most_keys, (None, 0 if mask else None), scale
+        )[None],
+    )
 
 
-def _varlen(query, key, value, query_starts, key_starts, most_queries, most_keys, causal, scale):
-    """As on a card, what lies past the stated longest sequence is not computed."""
+def _varlen(query, key, value, query_starts, key_starts, most_queries, most_keys, reach, scale):
+    """`reach` is how far back and ahead a query sees. As on a card, a sequence too long is not computed."""
     _require(query_starts.dtype == key_starts.dtype == torch.int32, "cu_seqlens must have dtype int32")
     for each in (query, key, value):
         is_aligned = all(size * each.itemsize % 16 == 0 for size in (each.shape[2], *each.stride()[:2]))
@@ -77,10 +107,12 @@ def _varlen(query, key, value, query_starts, key_starts, most_queries, most_keys
         if last - first <= most_queries and stop - start <= most_keys:
             states = [each[start:stop].repeat_interleave(group, 1) for each in (key, value)]
             states = [each.transpose(0, 1)[None].float() for each in (query[first:last], *states)]
+            back, ahead = (most_keys if each is None else each for each in reach)
+            known = stop - start - last + first
             seen = (
-                torch.ones(last - first, stop - start, dtype=torch.bool).tril(stop - start - last + first)
-                if causal
-                else None
+                torch.ones(last - first, stop - start, dtype=torch.bool)
+                .tril(known + ahead)
+                .triu(known - back)
             )
             output[first:last] = scaled_dot_product_attention(*states, seen, scale=scale)[0].transpose(0, 1)
     return output

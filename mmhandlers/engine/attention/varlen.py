@@ -12,6 +12,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from mmhandlers.checkpoint.placement import has_flash_attention
+from mmhandlers.network.decoder import NO_WINDOW
 
 LARGEST_SCORES = 2**24  # queries times keys in one call of the twin, which may have to hold them
 NO_MASK, CAUSAL_FROM_LAST_KEY = 0, 2
@@ -34,15 +35,28 @@ class Lengths:
 
 
 def builtin_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: Lengths, causal: bool, scale: float
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    lengths: Lengths,
+    causal: bool,
+    scale: float,
+    window: int = NO_WINDOW,
 ) -> torch.Tensor:
-    """[tokens, heads, size] in and out; keys and values may have fewer heads."""
+    """Attend, with [tokens, heads, size] in and out. Keys and values may have fewer heads.
+
+    A query sees no key that is `window` or more places before it.
+    """
     # Told of one query a sequence, flash attention takes another route, which assumes a dense batch.
     sizes = (*lengths.starts, max(2, *lengths.queries), max(lengths.keys))
+    slides = max(lengths.keys) > window
     if has_flash_attention(query.device, query.dtype):
+        reach = {"window_size_left": window - 1, "window_size_right": 0 if causal else sizes[3]}
         return torch.ops.aten._flash_attention_forward(
-            query, key, value, *sizes, 0.0, causal, False, scale=scale
+            query, key, value, *sizes, 0.0, causal, False, scale=scale, **(reach if slides else {})
         )[0]
+    if slides:
+        return serial_attention(query, key, value, lengths, causal, scale, window)
     key, value = (_for_each_head(each, query.shape[1]) for each in (key, value))
     mask = CAUSAL_FROM_LAST_KEY if causal else NO_MASK
     return torch.ops.aten._efficient_attention_forward(
@@ -51,7 +65,13 @@ def builtin_attention(
 
 
 def serial_attention(
-    query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, lengths: Lengths, causal: bool, scale: float
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    lengths: Lengths,
+    causal: bool,
+    scale: float,
+    window: int = NO_WINDOW,
 ) -> torch.Tensor:
     key, value = (_for_each_head(each, query.shape[1]) for each in (key, value))
     query, key, value = (each.transpose(0, 1)[None] for each in (query, key, value))
@@ -63,6 +83,9 @@ def serial_attention(
         before = width - queries.shape[2]
         for block in queries.split(max(1, LARGEST_SCORES // width), 2):
             mask = block.new_full((block.shape[2], width), -torch.inf).triu_(before + 1) if causal else None
+            if width > window:
+                too_old = block.new_full((block.shape[2], width), -torch.inf).tril_(before - window)
+                mask = too_old if mask is None else mask + too_old
             outputs.append(
                 scaled_dot_product_attention(block, keys, values, mask, scale=scale)[0].transpose(0, 1)
             )

@@ -5,16 +5,20 @@ from collections.abc import Sequence
 import torch
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from mmhandlers.engine.attention.plan import Plan
+from mmhandlers.engine.sequence import Chunk
 
-class ContiguousPrefill:
+
+class ContiguousPrefill(Plan):
     """The new tokens of several prompts, laid end to end. Each sees only its own prompt."""
 
-    def __init__(self, states: Sequence[torch.Tensor], known: Sequence[int]) -> None:
-        """A state is [layers, 2, heads, length, size], and its first `known` tokens are filled in."""
+    def __init__(self, states: Sequence[torch.Tensor], chunks: Sequence[Chunk], windows: list[int]) -> None:
+        """A state is [layers, 2, heads, length, size], and is filled in up to the start of its chunk."""
         self.states = states
-        self.known = known
-        self.counts = [state.shape[3] - start for state, start in zip(states, known, strict=True)]
-        self.masks = [_mask_after(start, state) for state, start in zip(states, known, strict=True)]
+        self.known = [chunk.start for chunk in chunks]
+        self.counts = [chunk.size for chunk in chunks]
+        masks = {window: [_mask(each, window, states[0]) for each in chunks] for window in set(windows)}
+        self.masks = [masks[window] for window in windows]
 
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
@@ -22,8 +26,8 @@ class ContiguousPrefill:
         """[1, heads, tokens, size] in; [1, tokens, heads, size] out."""
         groups = query.shape[1] // key.shape[1]
         rows = zip(query.split(self.counts, 2), torch.cat([key, value]).split(self.counts, 2), strict=True)
-        outputs = []
-        for (queries, new), state, known, mask in zip(rows, self.states, self.known, self.masks, strict=True):
+        outputs, masks = [], self.masks[layer]
+        for (queries, new), state, known, mask in zip(rows, self.states, self.known, masks, strict=True):
             state[layer, :, :, known:] = new
             # Each key head is a batch of its own, with the query heads that share it.
             shared = state[layer, :, :, None].expand(-1, -1, groups, -1, -1)
@@ -37,24 +41,31 @@ class ContiguousPrefill:
         return torch.cat(outputs).flatten(1, 2)[None]
 
 
-def _mask_after(known: int, state: torch.Tensor) -> torch.Tensor | None:
-    """None where a causal pass over the whole prompt is about as cheap."""
-    length = state.shape[3]
-    if known < length - known:
+def _mask(chunk: Chunk, window: int, like: torch.Tensor) -> torch.Tensor | None:
+    """What each new token sees. None where a causal pass over the whole prompt is right, and as cheap."""
+    if chunk.start < chunk.size and chunk.stop <= window and not chunk.two_way_runs:
         return None
-    return state.new_full((length - known, length), -torch.inf).triu(known + 1)
+    hidden = like.new_full((chunk.size, chunk.stop), -torch.inf)
+    mask = hidden.triu(chunk.start + 1)
+    for start, stop in chunk.two_way_runs:
+        mask[start - chunk.start : stop - chunk.start, :stop] = 0
+    return mask if chunk.stop <= window else mask.add_(hidden.tril_(chunk.start - window))
 
 
-class ContiguousDecode:
+class ContiguousDecode(Plan):
     """One new token for each row."""
 
-    def __init__(self, states: torch.Tensor, lengths: torch.Tensor) -> None:
+    def __init__(self, states: torch.Tensor, lengths: torch.Tensor, windows: list[int]) -> None:
         """`states` is [layers, 2, rows, heads, width, size]; `lengths` counts each row's tokens so far."""
         self.states = states
         self.lengths = lengths
+        self.windows = windows
         self.rows = torch.arange(len(lengths), device=lengths.device)
-        hidden = torch.arange(states.shape[4], device=lengths.device) > lengths[:, None]
-        self.mask = states.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)[:, None, None]
+        ages = lengths[:, None, None, None] - torch.arange(states.shape[4], device=lengths.device)
+        self.masks = {
+            window: states.new_zeros(ages.shape).masked_fill_((ages < 0) | (ages >= window), -torch.inf)
+            for window in set(windows)
+        }
 
     def attend(
         self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
@@ -65,7 +76,7 @@ class ContiguousDecode:
         values[self.rows, :, self.lengths] = value[:, :, 0]
         rows, heads, _, size = query.shape
         # The heads that share a key head go in as its queries, so keys and values are never copied.
-        grouped = query.reshape(rows, keys.shape[1], -1, size)
-        return scaled_dot_product_attention(grouped, keys, values, self.mask, scale=scale).reshape(
+        grouped, mask = query.reshape(rows, keys.shape[1], -1, size), self.masks[self.windows[layer]]
+        return scaled_dot_product_attention(grouped, keys, values, mask, scale=scale).reshape(
             rows, 1, heads, size
         )

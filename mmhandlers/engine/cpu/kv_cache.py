@@ -16,6 +16,8 @@ EXPECTED_ANSWER = 512  # tokens that a new sequence is assumed to need, when its
 class ContiguousKVCache:
     """A sequence has states of its own while it is prefilled, and then a row of the batch that decodes."""
 
+    grain, updates_in_place = 1, False
+
     def __init__(self, decoder: Decoder, capacity: int, prefix_bytes: int) -> None:
         self.decoder = decoder
         self.capacity = capacity
@@ -40,10 +42,10 @@ class ContiguousKVCache:
     def cached(self, sequence: Sequence) -> int:
         return self.prefixes.known(sequence.keys[:-1])  # the last token is always run, for its output
 
-    def admit(self, sequence: Sequence) -> int | None:
+    def admit(self, sequence: Sequence, most: int | None = None) -> int | None:
         if self._admitted and self._bytes([*self._admitted, sequence], EXPECTED_ANSWER) > self.capacity:
             return None
-        self._admitted[sequence] = self.prefixes.states(sequence.keys[:-1])
+        self._admitted[sequence] = self.prefixes.states(sequence.keys[:-1][:most])
         return sum(piece.shape[TOKEN_AXIS] for piece in self._admitted[sequence])
 
     def extend(self, sequences: list[Sequence]) -> bool:

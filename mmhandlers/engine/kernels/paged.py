@@ -18,9 +18,9 @@ TILE_BYTES = 16_384  # of keys, and as much of values: a T4 has 64 KB of shared 
 
 
 # Triton compiles again for each alignment of an argument, which must never happen during a request.
-@triton.jit(do_not_specialize=["pages", "offsets", "lengths"])
+@triton.jit(do_not_specialize=["pages", "offsets", "lengths", "window"])
 def _attend_to_split(
-    queries, keys, values, pages, offsets, lengths, parts, weights, scale,
+    queries, keys, values, pages, offsets, lengths, parts, weights, scale, window,
     KEY_HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, PAGE: tl.constexpr,
     GROUP_BLOCK: tl.constexpr, SIZE_BLOCK: tl.constexpr, TILE: tl.constexpr,
 ):  # fmt: skip
@@ -34,7 +34,7 @@ def _attend_to_split(
     peak = tl.full([GROUP_BLOCK], -1e30, tl.float32)
     total = tl.zeros([GROUP_BLOCK], tl.float32)
     output = tl.zeros([GROUP_BLOCK, SIZE_BLOCK], tl.float32)
-    start = split * TILE
+    start = tl.maximum(length - window, 0) + split * TILE
     while start < length:
         tokens = start + tl.arange(0, TILE)
         is_token = tokens < length
@@ -76,6 +76,7 @@ def paged_attention(
     offsets: torch.Tensor,
     lengths: torch.Tensor,
     scale: float,
+    window: int,
 ) -> torch.Tensor:
     query = query.contiguous()
     (rows, heads, size), key_heads = query.shape, states.shape[2]
@@ -85,7 +86,7 @@ def paged_attention(
     weights, output = parts.new_empty(rows, heads, splits), torch.empty_like(query)
     size_block = _block(size)
     _attend_to_split[rows, key_heads, splits](
-        query, states[0], states[1], pages, offsets, lengths, parts, weights, scale,
+        query, states[0], states[1], pages, offsets, lengths, parts, weights, scale, window,
         KEY_HEADS=key_heads, GROUP=heads // key_heads, SIZE=size, PAGE=PAGE,
         GROUP_BLOCK=_block(heads // key_heads), SIZE_BLOCK=size_block,
         TILE=min(64, _block(TILE_BYTES // (size_block * query.itemsize))),

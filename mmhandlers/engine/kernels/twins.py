@@ -17,7 +17,7 @@ def add_rms_norm(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """The norm of `residual + update`, and that sum. GLM also norms the update first. [tokens, width]."""
     if update_weight is not None:
-        update = _rms_norm(update, update_weight, epsilon).to(weight.dtype)
+        update = _rms_norm(update, update_weight, epsilon).to(update.dtype)
     total = update.clone() if residual is None else residual + update
     return _rms_norm(total, weight, epsilon).to(total.dtype), total
 
@@ -65,17 +65,19 @@ def paged_attention(
     offsets: torch.Tensor,
     lengths: torch.Tensor,
     scale: float,
+    window: int,
 ) -> torch.Tensor:
-    """Each row's one query, [rows, heads, size], over its `lengths` tokens in `pages[offsets:]`."""
-    gathered = gathered_slots(pages, offsets, lengths, int(lengths.max()), query.dtype)
+    """Attend each row's query, [rows, heads, size], to its last `window` tokens in `pages[offsets:]`."""
+    gathered = gathered_slots(pages, offsets, lengths, min(window, int(lengths.max())), query.dtype)
     return gathered_attention(query, states, *gathered, scale)
 
 
 def gathered_slots(
     pages: torch.Tensor, offsets: torch.Tensor, lengths: torch.Tensor, width: int, dtype: torch.dtype
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """[rows, width] slots, and their mask. Padding repeats a row's last slot: a masked NaN would spread."""
-    places, last = torch.arange(width, device=pages.device), lengths[:, None] - 1
+    """Each row's last `width` slots, and their mask. Padding repeats a slot: a masked NaN would spread."""
+    last = lengths[:, None] - 1
+    places = torch.arange(width, device=pages.device) + (last + 1 - width).clamp(min=0)
     mask = torch.zeros(len(lengths), width, dtype=dtype, device=pages.device).masked_fill_(
         places > last, -torch.inf
     )

@@ -18,7 +18,7 @@ from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.pauses import pause_before_blocks
 from mmhandlers.engine.startup.levers import Levers
-from mmhandlers.engine.startup.probes import Batching, Probes, compare, replaced, run
+from mmhandlers.engine.startup.probes import Batching, Probes, compare, run
 from mmhandlers.engine.startup.shadows import check_sampler
 from mmhandlers.engine.startup.trial import passes
 from mmhandlers.engine.steps import Budgets
@@ -27,6 +27,7 @@ from mmhandlers.media.cache import cache_bytes
 from mmhandlers.network.decoder import suits_fast_path
 from mmhandlers.network.layer_parts import can_fuse
 from mmhandlers.network.model import Model
+from mmhandlers.network.overrides import replaced
 from mmhandlers.processing.jobs import Generate
 from mmhandlers.settings import MB, Settings
 
@@ -100,8 +101,9 @@ def _sample_in_batches(plain: PaddedBatching, settings: Settings, fast: Continuo
 
 
 def _on_a_cpu(model: Model, settings: Settings, plain: PaddedBatching) -> ContinuousBatching | None:
-    assert model.decoder
-    text, layers, form = model.decoder.text, model.decoder.text.layers, model.decoder.layer_form
+    decoder = model.decoder
+    assert decoder
+    text, layers, form = decoder.text, decoder.text.layers, decoder.layer_form
     loop = _loop(settings, plain, settings.batch_size, min(settings.batch_tokens, CPU_PREFILL_TOKENS), 0)
     batch_bytes = settings.batch_mb * MB if settings.batch_mb else CPU_BATCH_BYTES
     probes = cache(lambda: Probes(model))
@@ -109,7 +111,7 @@ def _on_a_cpu(model: Model, settings: Settings, plain: PaddedBatching) -> Contin
 
     def fresh() -> ContinuousBatching:
         features, prefixes = cache_bytes(settings, "features"), cache_bytes(settings, "prefixes")
-        return loop(ContiguousRunner(model, features, batch_bytes, prefixes))
+        return loop(ContiguousRunner(model, features, batch_bytes, prefixes, settings.batch_size))
 
     def check() -> None:
         with torch.inference_mode():
@@ -118,7 +120,7 @@ def _on_a_cpu(model: Model, settings: Settings, plain: PaddedBatching) -> Contin
     def check_fused() -> None:
         with torch.inference_mode():
             expected()
-        text.layers = torch.nn.ModuleList(FusedLayer(layer, form) for layer in layers)
+        text.layers = torch.nn.ModuleList([FusedLayer(decoder, index) for index in range(len(layers))])
         check()
 
     is_fusable = is_float32_on_cpu(model.network) and all(can_fuse(layer, form) for layer in layers)

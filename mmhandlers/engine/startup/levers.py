@@ -21,19 +21,23 @@ from mmhandlers.engine.model_runner import ModelRunner, Readout
 from mmhandlers.engine.paged_runner import FIELDS, PagedRunner, decode_inputs
 from mmhandlers.engine.prefix_cache import PAGE
 from mmhandlers.engine.sequence import Chunk
-from mmhandlers.engine.startup.memory import pool_pages
-from mmhandlers.engine.startup.probes import Differs, Probes, compare, replaced, run
+from mmhandlers.engine.startup.memory import pool_size
+from mmhandlers.engine.startup.probes import Differs, Probes, compare, run
 from mmhandlers.engine.startup.shadows import Shadows, check_sampler, check_tower
 from mmhandlers.engine.startup.trial import passes
 from mmhandlers.engine.transfers import PinnedTransfers
 from mmhandlers.media.cache import cache_bytes
-from mmhandlers.network.layer_parts import LayerParts, can_fuse
+from mmhandlers.network.decoder import FEW_FOR_EXPERTS, NO_WINDOW
+from mmhandlers.network.layer_parts import can_fuse
 from mmhandlers.network.model import Model
+from mmhandlers.network.overrides import replaced
 from mmhandlers.settings import MB, Lever, Settings
 
 logger = logging.getLogger(__name__)
 
 JOINED_WEIGHTS_SHARE = 1 / 4  # of the free memory
+PROBE_SLOTS = 4  # for the recurrent states of three prompts, and a snapshot
+PROBE_WINDOW = 24  # tokens: a model's own is longer than any probe
 
 
 class Levers:
@@ -63,7 +67,7 @@ class Levers:
         self.generates = self.probes.rounds[0][0].sampling is not None
         self.probe_pages = sum(pages_for(prompt.length + HEADROOM) for prompt in self.probes.rounds[-1])
         self.expected = self.probes.outputs(plain)
-        self.runner.allocate(self.probe_pages)
+        self.runner.allocate(self.probe_pages, PROBE_SLOTS)
         self._check_outputs()
 
     @torch.inference_mode()
@@ -71,9 +75,8 @@ class Levers:
         runner, levers = self.runner, get_args(Lever)
         for lever in levers:
             if lever == "cuda_graphs":  # they point into the pool, which gets what the others have left
-                runner.allocate(
-                    max(self.probe_pages, pool_pages(runner, self.settings, self.sequences, self.generates))
-                )
+                pages, slots = pool_size(runner, self.settings, self.sequences, self.generates)
+                runner.allocate(max(self.probe_pages, pages), max(PROBE_SLOTS, slots))
             if self._applies(lever):
                 self._try(lever)
         runner.forget()
@@ -92,6 +95,11 @@ class Levers:
         from mmhandlers.engine.kernels import paged  # Triton may be missing, and a CPU never needs it
 
         self._check_kernels(paged_attention=paged.paged_attention)
+
+    def delta_rule(self) -> None:
+        from mmhandlers.engine.kernels import delta
+
+        self._check_kernels(delta_rule=delta.delta_rule)
 
     def fused_layers(self) -> None:
         from mmhandlers.engine.kernels import layer
@@ -118,7 +126,8 @@ class Levers:
     def cuda_graphs(self) -> None:
         runner = self.runner
         longest = min(self.model.builder.context, runner.cache.capacity * PAGE)
-        shapes = graph_shapes(self.sequences, longest, runner.kernels.paged_attention is not None)
+        rows = min(self.sequences, FEW_FOR_EXPERTS) if runner.decoder.has_experts else self.sequences
+        shapes = graph_shapes(rows, longest, runner.kernels.paged_attention is not None)
         size = 1 + max(shape.rows for shape in shapes) * (FIELDS + pages_for(longest))
         runner.graphs = graphs = DecodeGraphs(torch.zeros(size, dtype=torch.long, device=runner.device))
         for shape in reversed(shapes):
@@ -144,10 +153,8 @@ class Levers:
         decoder = self.runner.decoder
         applies = {
             "paged_attention": self.generates,
-            "fused_layers": all(
-                can_fuse(each, decoder.layer_form) and LayerParts.of(each, decoder.layer_form).uses_silu
-                for each in decoder.text.layers
-            ),
+            "delta_rule": bool(decoder.linear_attentions),
+            "fused_layers": all(can_fuse(each, decoder.layer_form) for each in decoder.text.layers),
             "packed_tower": self.model.family.packs_tower,
             "batched_sampler": self.generates,
             # Quantised layers read values back to the host, which a graph cannot hold.
@@ -170,6 +177,9 @@ class Levers:
         self.runner.kernels = replace(self.runner.kernels, **kernels)
         with self.shadows.of_kernels(list(kernels)):
             self._check_outputs()
+            if min(windows := self.runner.decoder.windows) < NO_WINDOW:
+                with replaced(self.runner.decoder, windows=[PROBE_WINDOW] * len(windows)):
+                    run(self._fresh_loop(), self.model, self.probes.rounds[-1])
 
     def _check_outputs(self) -> None:
         compare(self.probes.outputs(self._fresh_loop()), self.expected, self.probes.loose, "its output")

@@ -1,9 +1,7 @@
 """A few prompts whose outputs show whether a loop computes what the plain one does."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +12,7 @@ from mmhandlers.engine.continuous import ContinuousBatching
 from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.media.parts import Message, Part, Picture, Sizing, Text, parts_of
 from mmhandlers.network.model import Model
+from mmhandlers.network.overrides import replaced
 from mmhandlers.processing.builder import Prompt
 
 Batching = ContinuousBatching | PaddedBatching
@@ -42,18 +41,6 @@ def compare(found: torch.Tensor, expected: torch.Tensor, tolerance: float, what:
         raise Differs(f"{what} is {error:.2%} from its plain twin's")
 
 
-@contextmanager
-def replaced(owner: Any, **attributes: Any) -> Iterator[None]:
-    usual = {name: value for name, value in vars(owner).items() if name in attributes}
-    vars(owner).update(attributes)
-    try:
-        yield
-    finally:
-        for name in attributes:
-            del vars(owner)[name]
-        vars(owner).update(usual)
-
-
 class _LedSampler:
     """Keeps the logits, and chooses tokens that do not depend on them."""
 
@@ -74,8 +61,8 @@ class Probes:
         self.tight, self.loose = TIGHT[model.network.dtype], LOOSE[model.network.dtype]
         if getattr(model.network, "is_quantized", False):
             self.loose = LOOSE_WHEN_QUANTISED
-        if model.network.device.type == "cpu":  # it has been tested, and there a medium would cost seconds
-            self.rounds = [[self._prompt(1, has_medium=False)]]
+        if model.network.device.type == "cpu":  # there a medium costs seconds
+            self.rounds = [[self._prompt(1, has_medium=not model.family.tested_with_media)]]
         else:
             first = self._prompt(0, has_medium=True)
             self.rounds = [

@@ -17,8 +17,9 @@ from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.paged_runner import PagedRunner
 from mmhandlers.engine.sampler import SerialSampler
 from mmhandlers.engine.sequence import Chunk
-from mmhandlers.engine.startup.probes import TIGHT, Differs, Probes, always_wanted, compare, replaced
+from mmhandlers.engine.startup.probes import TIGHT, Differs, Probes, always_wanted, compare
 from mmhandlers.network.model import Model
+from mmhandlers.network.overrides import replaced
 from mmhandlers.processing.builder import Prompt
 
 SAMPLINGS: tuple[dict[str, Any], ...] = (
@@ -55,16 +56,35 @@ class Shadows:
             for shape in unchecked:
                 if own := [chunk for chunk in chunks if chunk.stop <= shape.width][: shape.rows]:
                     with self._noting():
-                        found = runner.replay(own, shape).clone()
-                        expected = runner.decode_step(runner.graphs.inputs, *shape)[: len(own)]
+                        with self._keeping_states(own):
+                            found = runner.replay(own, shape).clone()
+                        with self._keeping_states(own):
+                            expected = runner.decode_step(runner.graphs.inputs, *shape)[: len(own)]
                         compare(found, expected, self.probes.tight, f"the graph of {shape.rows} rows")
             return decode(chunks)
 
         with self._reporting(), replaced(runner, decode=check_and_decode):
             yield
 
+    @contextmanager
+    def _keeping_states(self, chunks: list[Chunk]) -> Iterator[None]:
+        """Undo what a step does to recurrent states, so that it can be taken again."""
+        cache = self.runner.recurrent
+        own = (
+            [each[:, cache.slots[chunk.sequence]] for chunk in chunks for each in self.runner.states.tensors]
+            if cache
+            else []
+        )
+        kept = [each.clone() for each in own]
+        yield
+        for state, earlier in zip(own, kept, strict=True):
+            state.copy_(earlier)
+
     def _both(self, name: str, kernel: Kernel, twin: Kernel) -> Kernel:
         def outputs(function: Kernel, arguments: tuple[Any, ...]) -> list[torch.Tensor]:
+            if name == "delta_rule":
+                memories = arguments[3].clone()
+                return [function(*arguments[:3], memories, *arguments[4:]), memories]
             result = function(*arguments)
             if name == "rotate_and_store":
                 states, slots = arguments[3:5]
