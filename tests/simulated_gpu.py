@@ -55,7 +55,10 @@ class SimulatedGpu(ExitStack):
         return Counter({site: count for (each, site), count in list(self.events.items()) if each == kind})
 
     def __enter__(self):
+        from transformers import masking_utils
+
         from mmhandlers.engine.kernels import delta, delta_twin, layer, paged, twins
+        from mmhandlers.hostcompat.masks import WITHOUT_VMAP
 
         gpu, start = self, threading.Thread.start
 
@@ -78,6 +81,7 @@ class SimulatedGpu(ExitStack):
             module = next(each for each in (delta, layer, paged) if hasattr(each, name))
             twin = getattr(delta_twin if module is delta else twins, name)
             self.enter_context(mock.patch.object(module, name, as_one_call(twin)))
+        self.enter_context(mock.patch.dict(vars(masking_utils), WITHOUT_VMAP))  # its tensors have no storage
         self.enter_context(mock.patch.multiple(torch.cuda, **self._cuda()))
         self.enter_context(mock.patch.object(torch, "Generator", Generator))
         self.enter_context(mock.patch.object(threading.Thread, "start", start_inside))

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from mmhandlers.hostcompat.masks import allow_own_masks
 from mmhandlers.network.decoder import Decoder
 from mmhandlers.processing.builder import Inputs, Prompt, PromptBuilder
 from mmhandlers.processing.jobs import Job
@@ -23,6 +24,7 @@ class Model:
         self.builder = builder
         self.network = network
         self.family = family
+        allow_own_masks()
 
     def encode(self, job: Job) -> Prompt:
         prompt = self.builder.encode(job)

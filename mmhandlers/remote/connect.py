@@ -36,8 +36,8 @@ def connect(task: type[Task], files: ModelFiles, settings: Settings) -> RemoteEn
 
 
 def _builder(task: type[Task], checkpoint: Checkpoint) -> PromptBuilder:
-    family = family_of(checkpoint.files, task.model_kind)
-    if task.model_kind in ("vision", "audio") and family.has_chat_template:
+    family = family_of(checkpoint.files)
+    if task.model_kind in {"vision", "audio"} & {*family.kinds} and family.has_chat_template:
         return (RemoteAudio if task.model_kind == "audio" else RemoteVision)(checkpoint, family)
     raise StartupError(
         f"A backend cannot run {task.name} on {checkpoint.files.source}. It serves vl-chat, ocr, and "

@@ -8,6 +8,7 @@ import pytest
 from mmhandlers import DeadlineError, InferenceError
 from mmhandlers.engine.kv_cache import PADDING_PAGE, PagedKVCache
 from mmhandlers.engine.prefix_cache import PAGE
+from mmhandlers.engine.recurrent_cache import BLANK_SLOT, RESERVED_SLOTS, RecurrentCache
 from mmhandlers.engine.scheduler import Scheduler
 from mmhandlers.engine.sequence import MediumSpan, Sequence
 from mmhandlers.engine.steps import Budgets, Decode, Encode, Prefill
@@ -37,22 +38,34 @@ def answer_to(keys, count):
 class Machine:
     """Runs steps as the engine does. A token comes from what the pool holds, so a wrong page changes it."""
 
-    def __init__(self, pages=1000, sequences=8, tokens=256, overlaps=False, keeps_prefixes=True):
+    def __init__(self, pages=1000, sequences=8, tokens=256, overlaps=False, keeps_prefixes=True, slots=0):
+        """With `slots`, it also has a recurrent state."""
         self.cache = PagedKVCache(pages + 1, keeps_prefixes)
-        self.scheduler = Scheduler(self.cache, Budgets(sequences, tokens, tokens // 4, 1.25, 1e9))
+        self.memories = {BLANK_SLOT: 0}
+        self.recurrent = slots and RecurrentCache(self.cache, slots, slots // 2 + 1, self.copy)
+        self.scheduler = Scheduler(
+            self.recurrent or self.cache, Budgets(sequences, tokens, tokens // 4, 1.25, 1e9)
+        )
         self.pool = [None] * (pages + 1) * PAGE
         self.overlaps = overlaps
         self.in_flight = []
         self.steps = []
 
+    def copy(self, source, target):
+        self.memories[target] = self.memories[source]
+
     def add(self, keys, most_tokens, caller, media=()):
-        sequence = Sequence(keys, [MediumSpan(*each, None) for each in media], most_tokens, caller)
+        sequence = Sequence(
+            keys, [MediumSpan(*each, None, len(keys) % 2 == 1) for each in media], most_tokens, caller
+        )
         self.scheduler.add(sequence)
         return sequence
 
     def step(self, fails=False):
         step = self.scheduler.schedule(bool(self.in_flight))
         if step and fails:
+            for chunk in getattr(step, "chunks", ()) if self.recurrent else ():
+                self._recur(chunk, [None] * chunk.stop)  # spoilt
             self.collect()
             if not self.scheduler.back_off(step, lacks_memory=True):
                 step.sequences[0].fail(InferenceError("alone"))
@@ -97,13 +110,28 @@ class Machine:
         assert cache.tables.keys() == running.keys()
         assert len({each.seat for each in running}) == len(running) <= self.scheduler.budgets.sequences
 
+        if own := self.recurrent:
+            planned = [each.slot for plans in own.planned.values() for each in plans if each.slot]
+            slots = sorted([*own.free, *own.slots.values(), *own.snapshots, *planned])
+            assert slots == list(range(RESERVED_SLOTS, RESERVED_SLOTS + len(slots))) and slots
+            assert len(planned) + len(own.snapshots) <= own.most_snapshots
+
+    def _recur(self, chunk, states):
+        self.memories[self.recurrent.slots[chunk.sequence]] = states[chunk.stop - 1]
+        for place, slot in self.recurrent.snapshots_in(chunk).items():
+            self.memories[slot] = states[place - 1]
+
     def _compute(self, chunk):
         sequence, table = chunk.sequence, self.cache.tables[chunk.sequence]
         keys = sequence.keys + [
             token for each, token in self.in_flight if each.sequence is sequence and each.is_last
         ]
         assert all(span.features for span in chunk.media)
+        assert all(span.stop <= chunk.stop for span in chunk.media if span.is_two_way)
         states = states_of(keys[: chunk.stop])
+        if self.recurrent:
+            assert self.memories[self.recurrent.slots[sequence]] == [0, *states][chunk.start]
+            self._recur(chunk, states)
         for place in range(chunk.start, chunk.stop):
             page = table.slot(place) // PAGE
             assert page != PADDING_PAGE and self.cache.users[page] == 1 and page not in self.cache.prefixes
@@ -112,12 +140,18 @@ class Machine:
         return states[-1] % 3
 
 
+@pytest.mark.parametrize("slots", [0, 1, 12])
 @pytest.mark.parametrize("overlaps", [False, True])
 @pytest.mark.parametrize("seed", range(40))
-def test_no_page_leaks_or_is_written_while_shared_and_every_request_ends(seed, overlaps):
+def test_no_page_leaks_or_is_written_while_shared_and_every_request_ends(seed, overlaps, slots):
     rng = random.Random(seed)
     machine = Machine(
-        rng.choice([6, 12, 40]), rng.choice([1, 3, 8]), rng.choice([8, 64, 256]), overlaps, seed % 8 > 0
+        rng.choice([6, 12, 40]),
+        rng.choice([1, 3, 8]),
+        rng.choice([8, 64, 256]),
+        overlaps,
+        seed % 8 > 0,
+        slots,
     )
     callers, sequences, failure_rate = [Caller()], [], rng.choice([0, 0.03])
     for _ in range(150):
@@ -148,6 +182,15 @@ def test_no_page_leaks_or_is_written_while_shared_and_every_request_ends(seed, o
             assert each.keys == answer_to(
                 each.keys[: each.prompt_length], each.max_length - each.prompt_length
             )
+
+
+def test_a_long_recurrent_prompt_ends_though_large_chunks_always_fail_near_its_end():
+    machine = Machine(slots=1, keeps_prefixes=False)
+    sequence, schedule = machine.add(range(9000), 0, Caller()), machine.scheduler.schedule
+    for _ in range(400):
+        step = schedule()
+        machine.step(fails=bool(step) and step.size > 200 and sequence.computed > 8000)
+    assert sequence.future.result(timeout=0)
 
 
 def steps_until_first_token(machine, sequence):

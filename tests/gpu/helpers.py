@@ -8,7 +8,7 @@ from tests.engine.builds import PLAIN
 from tests.engine.traffic import GREEDY, traffic
 
 LEVERS = set(get_args(Lever)) - {"delta_rule"}  # which only linear attention has
-WITHOUT_GRID_TOWER = ("idefics3", "qwen2_audio", "projector")
+WITHOUT_GRID_TOWER = ("gemma3", "idefics3", "qwen2_audio", "projector")
 PLAIN_ONLY = ("clip", "llava")
 
 
@@ -23,6 +23,8 @@ def levers_of(build):
         return None
     if build in ("qwen3_vl_embedding", "qwen3_vl_reranker"):
         return LEVERS - {"paged_attention", "batched_sampler", "cuda_graphs"}
+    if build == "qwen3_5":
+        return LEVERS | {"delta_rule"}
     return LEVERS - {"packed_tower"} if build in WITHOUT_GRID_TOWER else LEVERS
 
 

@@ -129,7 +129,7 @@ def test_images_are_scaled_down_together_to_fit_the_context(handler):
 def test_an_answer_ends_with_the_context(handler, monkeypatch):
     chat = handler("qwen2_vl")
     length = chat({"prompt": "a", "details": True})["usage"]["prompt_tokens"]
-    monkeypatch.setattr(chat._service.engine.model, "context", length + 2)
+    monkeypatch.setattr(chat._service.engine.builder, "context", length + 2)
     assert "after 2 tokens, at the end of the model's context" in chat({"prompt": "a"})["warnings"][0]
 
 

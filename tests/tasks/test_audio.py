@@ -79,7 +79,7 @@ def test_the_last_ten_seconds_of_three_minutes_reach_the_model(handler):
 
 
 def test_past_the_context_each_window_is_answered(handler, monkeypatch):
-    monkeypatch.setattr(handler(QWEN)._service.engine.model, "context", 1200)
+    monkeypatch.setattr(handler(QWEN)._service.engine.builder, "context", 1200)
     reply = handler(QWEN)({"audio": wav(sound(1, 70))})
     segments = reply["segments"]
     assert [segment["start"] for segment in segments] == [0, *(segment["end"] for segment in segments[:-1])]

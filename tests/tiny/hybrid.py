@@ -32,7 +32,8 @@ def gemma3(out: Path) -> None:
     template = parts.marked_template("<start_of_image>", *marks)
     processor = tf.Gemma3Processor(tf.Gemma3ImageProcessor(), tokenizer, template, image_seq_length=64)
     model = tf.Gemma3ForConditionalGeneration(config)
-    parts.save(out, model, processor, "<end_of_turn>", do_sample=True, top_k=64, top_p=0.95)
+    sampling = dict(do_sample=True, top_k=64, top_p=0.95, cache_implementation="hybrid")
+    parts.save(out, model, processor, "<end_of_turn>", **sampling)
 
 
 def qwen3_5(out: Path) -> None:
