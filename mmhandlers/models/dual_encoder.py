@@ -54,10 +54,9 @@ class _Prompts(PromptBuilder):
             raise InputError(
                 "This model is a dual encoder, which takes no instruction or system turn; remove it."
             )
-        selections = [
-            frames.select_frames(video, frames.STILLS, 1) for video in parts_of(job.messages, Video)
-        ]
-        stills = [part for each in selections for part in frames.as_stills(each) if isinstance(part, Picture)]
+        shown = frames.Stills()
+        selections = [shown.select(video) for video in parts_of(job.messages, Video)]
+        stills = [part for each in selections for part in shown.parts(each) if isinstance(part, Picture)]
         pictures = parts_of(job.messages, Picture) + stills
         text = "\n".join(part.text for part in parts_of(job.messages, Text))
         inputs, warnings = self._tokenize(text, job) if text or not pictures else ({}, ())

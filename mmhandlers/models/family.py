@@ -12,6 +12,7 @@ from mmhandlers.network.layer_parts import LayerForm
 from mmhandlers.network.model import Model
 from mmhandlers.processing.audio import AudioChatPrompts
 from mmhandlers.processing.builder import Inputs
+from mmhandlers.processing.frames import Stills
 from mmhandlers.processing.positions import Piece, grids
 from mmhandlers.processing.reading import Reader
 from mmhandlers.processing.sizing import Sizer
@@ -24,6 +25,7 @@ ModelKind = Literal["vision", "embedding", "audio", "projector"]
 class Family:
     name = "Any other"
     model_types: tuple[str, ...] = ()  # as in config.json
+    architectures: tuple[str, ...] = ()  # the same, for repos that give another family's model type
     kinds: tuple[ModelKind, ...] = ("vision", "embedding")
     task: str | None = None  # where the model type alone decides it
     auto_class: Any = transformers.AutoModelForImageTextToText
@@ -34,6 +36,7 @@ class Family:
     has_chat_template = True
     sizer: type[Sizer] | None = None  # None goes by the processor
     max_pixels: int | None = None  # for an image, where no cap is asked for; an embedder ignores it
+    stills = Stills()  # how it is shown a video, unless it reads clips; an embedder ignores it
     reader = Reader()  # its OCR prompts
     tokens_per_second = 0  # of sound
     pooled_token: str | None = None  # what its embedders were trained to end a prompt with
@@ -46,7 +49,7 @@ class Family:
     images_see_both_ways = False  # an image's tokens attend to each other, also to later ones
     packs_tower = False  # its `visual` takes the grids that engine/packed_tower.py derives
     encodes_alone = False  # its tower is given one medium a call, as several cost more than their sum
-    tested_with_media = False  # with real weights; else the start-up check has a medium on a CPU too
+    tested_with_media = False  # if not, the start-up check has a medium on a CPU too
 
     def placement(self, settings: Settings, prefers_float16: bool) -> Placement:
         """Choose the device and dtype. The settings overrule the family, and the family the task."""

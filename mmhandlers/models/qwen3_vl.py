@@ -6,7 +6,7 @@ from mmhandlers.processing.sizing import QwenSizer
 
 class Qwen3VL(Family):
     name = "Qwen3-VL"
-    model_types = ("qwen3_vl",)
+    model_types: tuple[str, ...] = ("qwen3_vl",)
     sizer = QwenSizer
     pooled_token = "<|endoftext|>"
     has_fast_path = packs_tower = tested_with_media = True

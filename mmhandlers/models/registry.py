@@ -24,10 +24,12 @@ def family_of(files: ModelFiles, kind: ModelKind | None = None) -> Family:
     if kind == "projector":  # its files have no model type
         return candidates[0]
     model_type = files.model_type()
-    family = next((family for family in candidates if model_type in family.model_types), None)
-    if family is None and kind == "audio":
+    named = files.base().json("config.json").get("architectures") if model_type else None
+    matches = [family for family in candidates if any(name in family.architectures for name in named or ())]
+    matches += [family for family in candidates if model_type in family.model_types]
+    if not matches and kind == "audio":
         raise StartupError(
             f"{files.source} is a '{model_type or 'typeless'}' model, but this task needs "
             f"{' or '.join(family.name for family in candidates)}. Check TASK."
         )
-    return family or Family()
+    return matches[0] if matches else Family()

@@ -4,6 +4,7 @@ import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from datetime import timedelta
 from functools import cached_property
 
 import numpy as np
@@ -19,11 +20,15 @@ from mmhandlers.media.parts import Part, Picture, Sizing, Text, Video, naming
 from mmhandlers.media.video import VideoFile
 from mmhandlers.processing.sizing import Size, pad_strip, shrink, snap, snap_sized
 
-# For a model that is shown a video as a row of images.
-STILLS = Sizing(fps=1, min_frames=2, max_frames=16, max_pixels=512 * 512)
+STILL_PIXELS = 512 * 512
 QWEN = Sizing(fps=qwen.FPS, min_frames=qwen.FPS_MIN_FRAMES, max_frames=qwen.FPS_MAX_FRAMES)
 PAIR = qwen.FRAME_FACTOR  # frames that share one set of tokens
 TOKENS_AROUND_A_PAIR = 18  # at most: Qwen3-VL writes each pair's time
+UNITS = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen"
+)
+TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
 
 
 @dataclass(frozen=True)
@@ -50,13 +55,7 @@ def select_frames(video: Video, usual: Sizing, multiple: int) -> Selection:
     """Evenly spaced frames from the first to the last; their number is a multiple of `multiple`."""
     frames, sizing = video.frames, video.sizing
     if not isinstance(frames, VideoFile):
-        if sizing.video_start or sizing.video_end:
-            raise InputError(
-                "a list of frames has no start or end; send only those you want.", field=video.field
-            )
-        indices = [*range(len(frames)), *[len(frames) - 1] * (-len(frames) % multiple)]
-        fps = sizing.fps or qwen.FPS
-        return Selection(video, indices, [i / fps for i in range(len(indices))], len(indices) / fps)
+        return _select_from_list(video, len(frames), multiple)
     first = bisect_left(frames.times, sizing.video_start or 0)
     times = frames.times[first : bisect_right(frames.times, sizing.video_end or math.inf)]
     if not (total := len(times)):
@@ -81,6 +80,22 @@ def select_frames(video: Video, usual: Sizing, multiple: int) -> Selection:
     return Selection(video, indices, [frames.times[i] for i in indices], total / frames.fps, warnings)
 
 
+def _select_from_list(video: Video, total: int, multiple: int) -> Selection:
+    sizing, indices, warnings = video.sizing, list(range(total)), tuple[str, ...]()
+    if sizing.video_start or sizing.video_end:
+        raise InputError("a list of frames has no start or end; send only those you want.", field=video.field)
+    if total > (most := sizing.max_frames or total):
+        count = max(multiple, most // multiple * multiple)
+        indices = np.linspace(0, total - 1, count, dtype=int).tolist()  # as Qwen's embedder rounds
+        warnings = (f"{video.field} was thinned from {total} frames to {count}. Set 'max_frames' for more.",)
+    # That embedder also times the frames that it keeps as if there had been no others.
+    places = list(range(len(indices))) if sizing.resizer == "utils" else indices
+    padding, fps = -len(indices) % multiple, sizing.fps or qwen.FPS
+    end = places[-1] + 1 + padding
+    times = [place / fps for place in (*places, *range(end - padding, end))]
+    return Selection(video, indices + indices[-1:] * padding, times, end / fps, warnings)
+
+
 def _spread(times: np.ndarray, fps: float, count: int) -> list[int]:
     if np.abs(times - np.arange(len(times)) / fps).max() < 1 / fps:
         return torch.linspace(0, len(times) - 1, count).round().long().tolist()  # as qwen-vl-utils rounds
@@ -88,17 +103,41 @@ def _spread(times: np.ndarray, fps: float, count: int) -> list[int]:
     return (np.searchsorted(times, np.linspace(0, times[-1], count), side="right") - 1).tolist()
 
 
-def as_stills(selection: Selection) -> tuple[Part, ...]:
-    """The frames as images, each after its time."""
-    video = selection.video
-    sizing = replace(video.sizing, max_pixels=video.sizing.max_pixels or STILLS.max_pixels)
-    parts: list[Part] = []
-    for time, frame in zip(selection.times, selection.images(), strict=True):
-        parts += [
-            Text(f"\nFrame at {time:.1f} s:"),
-            Picture.of(shrink(frame, sizing.max_pixels), video.field, sizing),
-        ]
-    return (*parts, Text("\n"))
+@dataclass(frozen=True)
+class Stills:
+    """How a video is shown as a row of images."""
+
+    max_frames: int = 16
+    opening: str = ""  # may name the {count} of frames, in words, and the {duration}, as H:MM:SS
+    caption: str = "\nFrame at {time:.1f} s:"  # or its {number} from 1, or whole {minutes} and {seconds}
+    closing: str = "\n"
+    is_one_tile: bool = False  # no `max_pixels` makes a frame larger than usual, as it would be split
+
+    def select(self, video: Video) -> Selection:
+        return select_frames(video, Sizing(fps=1, min_frames=2, max_frames=self.max_frames), 1)
+
+    def parts(self, selection: Selection) -> tuple[Part, ...]:
+        """The frames as pictures, amid their wording."""
+        video, times = selection.video, selection.times
+        cap = video.sizing.max_pixels or STILL_PIXELS
+        sizing = replace(video.sizing, max_pixels=min(cap, STILL_PIXELS) if self.is_one_tile else cap)
+        duration = timedelta(seconds=int(selection.duration))
+        parts: list[Part] = [Text(self.opening.format(count=_in_words(len(times)), duration=duration))]
+        for number, (time, frame) in enumerate(zip(times, selection.images(), strict=True), start=1):
+            minutes, seconds = divmod(int(time), 60)
+            parts += [
+                Text(self.caption.format(number=number, time=time, minutes=minutes, seconds=seconds)),
+                Picture.of(shrink(frame, sizing.max_pixels), video.field, sizing),
+            ]
+        return tuple(part for part in (*parts, Text(self.closing)) if part != Text(""))
+
+
+def _in_words(number: int) -> str:
+    """Spell a number below a hundred."""
+    if number < 20:
+        return UNITS.split()[number]
+    tens, units = divmod(number, 10)
+    return f"{TENS.split()[tens - 2]}-{_in_words(units)}".removesuffix("-zero") if tens < 10 else str(number)
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from mmhandlers.errors import InferenceError
 
 Key = int | bytes  # what stands at one place of a prompt: a token, or a piece of the medium with this digest
 Piece = tuple[dict[str, torch.Tensor], int]  # one medium's inputs, and how many tokens it takes
+WAY_OUT = "Set MMHANDLERS_FAST_PATH=false."
 PER_TOKEN = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -65,14 +66,15 @@ def place_media(inputs: dict[str, Any], pieces: Iterable[Piece], config: Any) ->
     """Give each piece its placeholders. Raises if an input is in no piece, as the model would not see it."""
     pieces, media = list(pieces), list[Medium]()
     if lost := inputs.keys() - {*PER_TOKEN, *(name for own, _ in pieces for name in own)}:
-        raise InferenceError(
-            f"The fast path cannot place this model's {', '.join(sorted(lost))}. "
-            "Set MMHANDLERS_FAST_PATH=false."
-        )
+        raise InferenceError(f"The fast path cannot place this model's {', '.join(sorted(lost))}. {WAY_OUT}")
     for token, group in groupby(pieces, lambda piece: token_name(piece[0])):
         owns, counts = zip(*group, strict=True)
         places = (inputs["input_ids"][0] == getattr(config, token)).nonzero()[:, 0]
-        media += map(Medium.of, owns, places.split(counts))  # raises unless they add up
+        if len(places) != sum(counts):
+            raise InferenceError(
+                f"The fast path found {len(places)} placeholders for media of {sum(counts)} tokens. {WAY_OUT}"
+            )
+        media += map(Medium.of, owns, places.split(counts))
     return media
 
 
@@ -92,3 +94,9 @@ def tiles(inputs: dict[str, Any], tokens: int) -> Iterator[Piece]:
     """Split images or tiles of one size, each a row of `pixel_values` that takes so many tokens."""
     for pixels in inputs["pixel_values"].split(1) if "pixel_values" in inputs else ():
         yield {"pixel_values": pixels}, tokens
+
+
+def tokens_per_tile(inputs: dict[str, Any], config: Any) -> int:
+    """Share the placeholders among the tiles, for a model whose config does not reliably give the number."""
+    placeholders = int((inputs["input_ids"] == config.image_token_id).sum())
+    return placeholders // len(inputs["pixel_values"]) if "pixel_values" in inputs else 0

@@ -2,13 +2,14 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 DOCTAGS_OPENING = "<doctag>"
 LOCATION = re.compile(r"<loc_\d+>")
 TAG = re.compile(r"</?[a-z][a-z0-9_]*>|<_[\w#+]+_>")
+OTSL_TAG = re.compile(r"<([felux]cel|nl)>")
 DEEPEST_OUTLINE = 8  # a schema may refer to itself
 
 
@@ -20,19 +21,13 @@ class Reader:
     table: str = "Transcribe the table in this image as a Markdown table."
     formula: str = "Write the formula in this image in LaTeX."
     extract: str = "Fill in this JSON with the information in the image:"
+    # For answers in other markup. Also gives whether the Markdown holds all of the answer.
+    to_markdown: Callable[[str], tuple[str, bool]] | None = None
     writes_doctags: bool = False
 
     def extraction_prompt(self, schema: Mapping[str, Any]) -> str:
         outline = _outline(schema, schema, DEEPEST_OUTLINE)
         return f"{self.extract}\n{json.dumps(outline, ensure_ascii=False, indent=4)}"
-
-
-DOCTAGS = Reader(
-    "Convert this page to docling.",
-    "Convert table to OTSL.",
-    "Convert formula to LaTeX.",
-    writes_doctags=True,
-)
 
 
 def location_ids(tokenizer: Any) -> frozenset[int]:
@@ -78,3 +73,31 @@ def doctags_to_markdown(doctags: str) -> tuple[str, bool]:
     if not words:
         return " ".join(plain.split()) or markdown, True
     return markdown, words.issuperset(re.findall(r"[^\W_]+", plain))
+
+
+def otsl_to_markdown(text: str) -> tuple[str, bool]:
+    """A table of bare OTSL cells as Markdown, which holds all its text. A merged cell's text is repeated."""
+    before, *rest = OTSL_TAG.split(text)
+    rows: list[list[str]] = [[]]
+    for tag, content in zip(rest[::2], rest[1::2], strict=True):
+        cell = content.strip().replace("|", r"\|").replace("\n", "<br>")
+        if tag == "nl":
+            rows.append([cell] if cell else [])
+            continue
+        row, above = rows[-1], rows[-2] if len(rows) > 1 else []
+        merged = row[-1:] if tag == "lcel" else above[len(row) :][:1] if tag in ("ucel", "xcel") else []
+        row.append(cell or "".join(merged))
+    if not (width := max(map(len, rows))):
+        return text, True
+    header, *body = (row + [""] * (width - len(row)) for row in rows if row)
+    table = "\n".join(f"| {' | '.join(row)} |" for row in (header, ["-"] * width, *body))
+    return f"{before.strip()}\n\n{table}".lstrip(), True
+
+
+DOCTAGS = Reader(
+    "Convert this page to docling.",
+    "Convert table to OTSL.",
+    "Convert formula to LaTeX.",
+    to_markdown=doctags_to_markdown,
+    writes_doctags=True,
+)

@@ -64,7 +64,9 @@ class VisionPrompts(PromptBuilder):
         return (Message("user", (picture, Text("Hello"))),)
 
     def encode(self, job: Job) -> Prompt:
-        messages, clips, given, warnings = self._sample_videos(job.messages)
+        # Indexes store an embedder's vectors, so a family's wording and budget are for generation alone.
+        stills = self.family.stills if isinstance(job, Generate) else frames.Stills()
+        messages, clips, given, warnings = self._sample_videos(job.messages, stills)
         text = self.chat.write(messages)
         pictures = parts_of(messages, Picture)
         if isinstance(job, Generate):
@@ -90,9 +92,9 @@ class VisionPrompts(PromptBuilder):
         return Prompt(self._process(text, visuals))
 
     def _sample_videos(
-        self, messages: Messages
+        self, messages: Messages, stills: frames.Stills
     ) -> tuple[Messages, list[frames.QwenClip], list[Any], tuple[str, ...]]:
-        """Qwen-VL reads a video as a clip. Every other model is shown its frames as images."""
+        """Choose each video's frames. Qwen-VL reads them as a clip, and every other model as images."""
         clips, described, warnings = [], [], list[str]()
 
         def sample(part: Part) -> tuple[Part, ...]:
@@ -103,8 +105,8 @@ class VisionPrompts(PromptBuilder):
                 clips.append(frames.QwenClip(selection, self.sizer.step))
                 parts: tuple[Part, ...] = (part,)
             else:
-                selection = frames.select_frames(part, frames.STILLS, 1)
-                parts = frames.as_stills(selection)
+                selection = stills.select(part)
+                parts = stills.parts(selection)
                 described.append(selection.describe())
             warnings.extend(selection.warnings)
             return parts

@@ -21,7 +21,6 @@ from mmhandlers.media.parts import Message, Messages, Picture, Text, Video, part
 from mmhandlers.payload.options import FROM_JSON, GenerationOptions
 from mmhandlers.payload.request import Dialect, Item, Request
 from mmhandlers.processing.jobs import Generate, Generation
-from mmhandlers.processing.reading import doctags_to_markdown
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from, with_system
 
@@ -79,7 +78,7 @@ class OcrTask(Task):
         reader = self.model.reader
         schema = options.json_schema
         prompt = reader.extraction_prompt(schema) if schema else getattr(reader, options.mode or "text")
-        return (*earlier, Message(last.role, (*last.parts, Text(prompt))))
+        return (*earlier, Message(last.role, (*last.parts, Text(prompt)))) if prompt else messages
 
     def finish(self, item: Item[OcrOptions], results: Sequence[Any]) -> dict[str, Any]:
         if item.options.json_schema:
@@ -118,8 +117,8 @@ class OcrTask(Task):
                 "error": str(result),
             }, f"Page {number} could not be read."
         text, is_whole = result.text, True
-        if options.markdown and self.model.reader.writes_doctags:
-            text, is_whole = doctags_to_markdown(text)
+        if options.markdown and (to_markdown := self.model.reader.to_markdown):
+            text, is_whole = to_markdown(text)
         warning = f"Part of page {number} has no place in Markdown; 'markdown': false gives all of it."
         return {
             "page": number,

@@ -121,7 +121,7 @@ def test_memory_that_was_never_written_is_never_read(tiny, handler, monkeypatch)
 def test_a_model_that_does_not_fit_takes_the_plain_path(tiny_copy, handler):
     folder = tiny_copy("qwen2_vl")
     edit_json(folder / "generation_config.json", lambda config: config.update(no_repeat_ngram_size=3))
-    for each in (EndpointHandler(folder), handler("llava")):
+    for each in (EndpointHandler(folder), handler("gemma4")):
         assert not is_fast(each)
 
 

@@ -8,7 +8,7 @@ from tests import recipes
 from tests.inputs import content_of, one_request, user
 from tests.spy import text_for
 
-GENERATING = ["qwen2_vl", "glm_ocr", "qwen2_audio", "projector", "llava"]
+GENERATING = ["qwen2_vl", "glm_ocr", "qwen2_audio", "projector", "gemma4"]
 SCHEMA = {
     "type": "object",
     "properties": {

@@ -9,7 +9,7 @@ from tests.engine.traffic import GREEDY, traffic
 
 LEVERS = set(get_args(Lever)) - {"delta_rule"}  # which only linear attention has
 WITHOUT_GRID_TOWER = ("gemma3", "idefics3", "qwen2_audio", "projector")
-PLAIN_ONLY = ("clip", "llava")
+PLAIN_ONLY = ("clip", "gemma4")
 
 
 def levers_on(caplog):

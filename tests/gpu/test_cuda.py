@@ -19,7 +19,7 @@ BUILDS = [
     "qwen2_vl",
     "qwen3_vl",
     "idefics3",
-    "llava",
+    "gemma4",
     "projector",
     "qwen2_audio",
     "glm_ocr",

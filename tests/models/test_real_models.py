@@ -42,6 +42,14 @@ def model(request):
     return EndpointHandler(request.cls.name)
 
 
+def test_smolvlm2_says_what_a_video_shows(samples, caplog):
+    caplog.set_level("INFO", "mmhandlers")
+    with EndpointHandler("HuggingFaceTB/SmolVLM2-256M-Video-Instruct") as model:
+        reply = model({"video": (samples / "video_paris.mp4").read_bytes(), "max_new_tokens": 32})
+    assert "plain batches" not in caplog.text and "start-up check" not in caplog.text
+    assert all(seen in words(reply["output"][0]) for seen in ("street", "rue de londres"))
+
+
 class TestSmolVLM:
     name = SMOLVLM
 

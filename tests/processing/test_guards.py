@@ -31,7 +31,7 @@ def control_tokens_in(handler, body):
                 "qwen3_vl",
                 "glm_ocr",
                 "idefics3",
-                "llava",
+                "gemma4",
                 "qwen3_vl_embedding",
                 "qwen2_audio",
                 "projector",

@@ -67,7 +67,7 @@ def test_a_clip_of_one_frame(handler):
     )
 
 
-@pytest.mark.parametrize("build", ["idefics3", "llava"])
+@pytest.mark.parametrize("build", ["idefics3", "gemma4"])
 def test_other_models_see_timed_frames(handler, build):
     assert re.findall(r"Frame at ([\d.]+) s", text_for(handler(build), body())) == [
         "0.0",
@@ -86,3 +86,23 @@ def test_a_stretch_of_a_video(handler):
     ]
     with pytest.raises(InputError, match=r"lasts 4\.10 s"):
         handler("qwen2_vl")(body(video_start=9))
+
+
+def test_a_long_list_of_frames_is_thinned_as_qwens_embedder_thins_it(handler):
+    def embed(frames):
+        video = {"type": "video", "video": frames, "max_pixels": 4096}
+        return handler("qwen3_vl_embedding")({"messages": [user(video)], "details": True})
+
+    frames = [picture(seed, (64, 64)) for seed in range(70)]
+    thinned, kept = embed(frames), embed([frames[index * 69 // 63] for index in range(64)])
+    assert thinned["embedding"] == pytest.approx(kept["embedding"], abs=2e-5)
+    assert "from 70 frames to 64" in thinned["warnings"][0]
+    assert not kept.get("warnings")
+
+
+@pytest.mark.parametrize(("build", "times"), [("qwen2_vl", [0, 4]), ("idefics3", [0, 2, 4])])
+def test_a_thinned_list_keeps_its_times_in_a_chat(handler, build, times):
+    video = {"type": "video", "video": FRAMES[:9], "max_frames": 3}
+    reply = handler(build)({"messages": [user(video, "What?")], "details": True, "max_new_tokens": 1})
+    assert reply["given"]["videos"][0]["times"] == times
+    assert f"from 9 frames to {len(times)}" in reply["warnings"][0]

@@ -55,7 +55,7 @@ def test_bad_media_never_reach_it(front, backend):
     assert not backend.bodies
 
 
-@pytest.mark.parametrize("build", ["qwen2_vl", "glm_ocr", "idefics3", "llava"])
+@pytest.mark.parametrize("build", ["qwen2_vl", "glm_ocr", "idefics3", "gemma4"])
 @pytest.mark.parametrize("max_pixels", [None, 3_200, 20_000])
 def test_its_processor_would_make_the_tensors_of_a_local_model(front, backend, handler, build, max_pixels):
     request = {"image": b64(picture(size=(300, 200))), "prompt": "What?", "max_pixels": max_pixels}

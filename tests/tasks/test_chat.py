@@ -37,7 +37,7 @@ def test_qwen_gets_the_existing_recipes_input_and_gives_its_text(handler, tiny, 
     assert handler(build)(body) == {"output": [recipes.qwen_chat(tiny(build), messages)]}
 
 
-@pytest.mark.parametrize("build", ["idefics3", "llava"])
+@pytest.mark.parametrize("build", ["idefics3", "gemma4"])
 @pytest.mark.parametrize("size", [(160, 120), (75, 401), (64, 64)])
 def test_other_families_match_their_processors(handler, tiny, build, size):
     image = picture(1, size)

@@ -12,7 +12,7 @@ VISUAL = [
     "qwen3_vl",
     "glm_ocr",
     "idefics3",
-    "llava",
+    "gemma4",
     "qwen3_vl_embedding",
     "clip",
     "projector",
@@ -62,7 +62,7 @@ def test_a_sideways_transparent_image_reaches_every_model_upright_on_white(handl
     assert_same_inputs(inputs_for(handler(build), asking(file)), inputs_for(handler(build), asking(upright)))
 
 
-@pytest.mark.parametrize("build", [name for name in VISUAL if name not in ("llava", "clip")])
+@pytest.mark.parametrize("build", [name for name in VISUAL if name not in ("gemma4", "clip")])
 @pytest.mark.parametrize("cap", [9000, 21_000])
 def test_max_pixels_caps_what_the_network_is_given(handler, build, cap):
     def pixels(handler, **options):

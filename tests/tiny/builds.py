@@ -183,7 +183,6 @@ def idefics3(out: Path) -> None:
 
 
 def llava(out: Path) -> None:
-    """Stands for every family that mmhandlers knows nothing about."""
     tokenizer = make_tokenizer([*QWEN_TOKENS, "<image>"], "<|im_end|>")
     config = tf.LlavaConfig(
         text_config={"model_type": "llama", **text_config(tokenizer)},

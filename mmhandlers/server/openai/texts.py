@@ -7,7 +7,6 @@ from typing import Any
 
 from mmhandlers.media.parts import Picture, parts_of
 from mmhandlers.payload.request import Item
-from mmhandlers.processing.reading import doctags_to_markdown
 from mmhandlers.tasks.audio_chat import AudioTask
 from mmhandlers.tasks.base import Task
 from mmhandlers.tasks.chat import ChatTask
@@ -55,7 +54,7 @@ def joining_for(task: Task, item: Item) -> Joining | None:
         return None
     if item.options.json_schema:
         return Joining()
-    if item.options.markdown and task.model.reader.writes_doctags:
-        return Joining(lambda text: doctags_to_markdown(text)[0], is_live=False)
+    if item.options.markdown and (to_markdown := task.model.reader.to_markdown):
+        return Joining(lambda text: to_markdown(text)[0], is_live=False)
     # A page that fails half way is left out of a document, so pages are sent whole.
     return Joining(is_live=len(parts_of(item.messages, Picture)) == 1)
