@@ -17,6 +17,16 @@ from mmhandlers.errors import StartupError
 WEIGHT_PATTERNS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
+PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
+# Digests are stored beside indexes, so this list must stay the same in every release.
+PROMPT_FILES = (
+    *PROCESSOR_FILES,
+    "video_preprocessor_config.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
 DIGEST_SAMPLES, DIGEST_SAMPLE_BYTES = 512, 1024
 
 
@@ -58,10 +68,28 @@ class ModelFiles:
         return found[1] if found else None
 
     def chat_template(self) -> str:
-        return self.text("chat_template.jinja") or self.text("chat_template.json")
+        """The template's source, to search for telling words: backslashes are left out, as in `user\\'s`."""
+        names = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
+        return next(filter(None, map(self.text, names)), "").replace("\\", "")
+
+    def processor_files(self) -> "ModelFiles":
+        """Where the processor is loaded from: an adapter without one uses its base model's."""
+        base = self.base()
+        return self if base == self or any(map(self.path, PROCESSOR_FILES)) else base
+
+    def processor_digest(self) -> str:
+        """A checksum of the tokenizer, template and processor files."""
+        files = self.processor_files()
+        # With tokenizer.json at hand, transformers reads no older form, and may not have downloaded it.
+        older = (*TOKENIZER_FILES, "merges.txt", "added_tokens.json", "special_tokens_map.json")
+        digest = hashlib.sha256()
+        for name in (*PROMPT_FILES, *(["tokenizer.json"] if files.path("tokenizer.json") else older)):
+            if path := files.path(name):
+                digest.update(name.encode() + hashlib.sha256(path.read_bytes()).digest())
+        return digest.hexdigest()
 
     def weights_digest(self) -> str:
-        """Tells checkpoints apart by samples from all over their files: hashing 16 GB would take a minute."""
+        """Tell checkpoints apart by samples from all over their files: hashing 16 GB would take a minute."""
         digest = hashlib.sha256()
         for path in (path for files in dict.fromkeys((self.base(), self)) for path in files._weight_files()):
             size = path.stat().st_size

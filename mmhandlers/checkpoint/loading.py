@@ -15,7 +15,6 @@ from mmhandlers.checkpoint.strictness import loading, refuse_missing
 from mmhandlers.errors import StartupError
 from mmhandlers.settings import MB, Settings
 
-PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 SMALLEST_GPU = 1_300 * MB  # transformers sets 1.2 GiB aside while it loads, and fails obscurely without
 WEIGHTS_SHARE_OF_GPU = 0.75  # beyond this a model is spread, to leave room for images and caches
 
@@ -40,12 +39,10 @@ class Checkpoint:
             return transformers.GenerationConfig.from_model_config(self.config())
 
     def processor(self, auto_class: Any = transformers.AutoProcessor) -> Any:
-        base = self.files.base()
-        own = base == self.files or any(self.files.path(name) for name in PROCESSOR_FILES)
-        return self._load(auto_class, self.files if own else base, "processor")
+        return self._load(auto_class, self.files.processor_files(), "processor")
 
     def network(self, auto_class: Any, unused: Collection[str] = ()) -> Any:
-        """`unused` names weights that will never be run, and so may be missing."""
+        """Load the weights, and any adapter. `unused` names weights that never run, and so may be missing."""
         base = self.files.base()
         _refuse_a_small_gpu(self.placement.device)
         network, report = self._load(
@@ -73,7 +70,7 @@ class Checkpoint:
             )
 
     def _device_map(self, auto_class: Any) -> Any:
-        """One GPU is faster than several, so spread only a model that needs it."""
+        """Place the model on one GPU, which is faster than several, unless it does not fit."""
         if not self.placement.spread:
             return {"": self.placement.device}
         with torch.device("meta"):

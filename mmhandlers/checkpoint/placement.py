@@ -35,6 +35,10 @@ def choose_placement(
         dtype = torch.bfloat16
     else:
         dtype = torch.float16
+    if dtype == torch.float16 and not bears_float16:
+        logger.warning(
+            "This model overflows in float16, and its answers will be wrong. Remove MMHANDLERS_DTYPE."
+        )
     if dtype == torch.bfloat16 and device.type == "cuda" and not _has_bf16(device):
         logger.warning(
             "This GPU only emulates bfloat16: it is several times slower, and large images may not fit. %s",
@@ -79,7 +83,7 @@ def free_on_gpu(device: torch.device) -> int:
 
 
 def free_unused_memory() -> None:
-    """A network's modules refer to each other, and torch keeps what they held for its own later use."""
+    """Give back what dropped networks held. Their modules form cycles, and torch caches freed memory."""
     gc.collect()
     empty_gpu_cache()
 
@@ -91,7 +95,7 @@ def empty_gpu_cache() -> None:
 
 
 def problem_with(device: torch.device) -> str | None:
-    """is_available() is true even for a card that this torch has no kernels for, so run one."""
+    """Run a kernel, and say why it failed. is_available() is true even where torch has none for the card."""
     try:
         torch.ones(1, device=device).add(1).item()
     except Exception as error:

@@ -1,5 +1,6 @@
 """Embed and rank with a vision-language model, by the final hidden state of a prompt's last token."""
 
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,6 +17,8 @@ from mmhandlers.processing.last_token import EmbeddingPrompts, RerankerPrompts, 
 if TYPE_CHECKING:
     from mmhandlers.models.family import Family
 
+OUTPUT_LAYER = ("lm_head.weight",)  # an embedder never runs it, and may be stored without
+
 
 class Embedder(Model):
     pad_side = "right"
@@ -28,7 +31,7 @@ class Embedder(Model):
 
 
 class Reranker(Embedder):
-    """Gives a "vector" of one number: the logit of yes, less the logit of no."""
+    """Scores a pair with a "vector" of one number: the logit of yes, less the logit of no."""
 
     def __init__(self, checkpoint: Checkpoint, family: "Family") -> None:
         builder = RerankerPrompts(checkpoint, family)
@@ -46,15 +49,19 @@ def load_embedder(checkpoint: Checkpoint, family: "Family") -> Embedder:
     if is_reranker(checkpoint.files, checkpoint.settings.embedding_recipe):
         return Reranker(checkpoint, family)
     builder = EmbeddingPrompts(checkpoint, family)
-    if _adapter_expects_output_layer(checkpoint.files):
-        return Embedder(builder, checkpoint.network(family.auto_class, {"lm_head.weight"}).base_model, family)
+    if expects_output_layer(_adapter_tensors(checkpoint.files)):
+        return Embedder(builder, checkpoint.network(family.auto_class, OUTPUT_LAYER).base_model, family)
     return Embedder(builder, checkpoint.network(transformers.AutoModel), family)
 
 
-def _adapter_expects_output_layer(files: ModelFiles) -> bool:
+def expects_output_layer(adapter_tensors: Iterable[str]) -> bool:
     """Tell which class an adapter was trained on, as it names its layers from there."""
+    return any(name.startswith("base_model.model.model.") or ".lm_head." in name for name in adapter_tensors)
+
+
+def _adapter_tensors(files: ModelFiles) -> list[str]:
     path = files.base() != files and files.path("adapter_model.safetensors")
     if not path:
-        return False
+        return []
     with loading(str(path)), safe_open(path, "numpy") as weights:
-        return any(name.startswith("base_model.model.model.") for name in weights.keys())  # noqa: SIM118
+        return weights.keys()

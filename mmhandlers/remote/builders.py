@@ -23,7 +23,7 @@ from mmhandlers.processing.visuals import Visuals
 
 @dataclass(frozen=True, kw_only=True)
 class RemotePrompt(Prompt):
-    """Its `inputs` are the fields of a chat request that say what the model reads."""
+    """A prompt for a backend. Its `inputs` are the fields of a chat request that say what the model reads."""
 
     text_tokens: int
     media_bytes: int
@@ -79,13 +79,13 @@ def _request(
     uris = list(files)
     media = ({"type": f"{kind}_url", f"{kind}_url": {"url": uri}} for uri in uris)
     turns = [
-        {
-            "role": message.role,
-            "content": [
+        chat.turn(
+            message.role,
+            [
                 {"type": "text", "text": part.text} if isinstance(part, Text) else next(media)
                 for part in message.parts or (Text(""),)
             ],
-        }
+        )
         for message in messages
     ]
     return RemotePrompt(

@@ -77,14 +77,16 @@ def infer_task(files: ModelFiles) -> str | None:
     if holds_checkpoint(files.folder) if files.folder else files.path(f"latest/{SPEC_FILE}"):
         return "projector-vqa"
     base = files.base()
-    if task := family_of(files).task:
-        return task
+    family = family_of(files)
+    if family.task:
+        return family.task
     model_type = files.model_type()
     if model_type not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return None
-    if "ocr" in model_type or DOCTAGS_OPENING in base.text("tokenizer.json"):
+    is_named_for_ocr = not family.model_types and "ocr" in model_type  # a guess, where no family says
+    if is_named_for_ocr or DOCTAGS_OPENING in base.text("tokenizer.json"):
         return "ocr"
-    tag, template = files.pipeline_tag(), base.chat_template()
+    tag, template = files.pipeline_tag(), files.chat_template() + base.chat_template()
     if is_reranker(files):
         return "vl-embedding"
     if (tag in EMBEDDING_TAGS) or EMBEDDING_INSTRUCTION in template or files.path("modules.json"):

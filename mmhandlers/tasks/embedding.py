@@ -44,6 +44,7 @@ class EmbeddingTask(Task):
     def __init__(self, model: Any, settings: Settings) -> None:
         super().__init__(model, settings)
         self.recipe = RECIPES["reranker" if model.reranks else settings.embedding_recipe or "existing"]
+        self._processor_fingerprint = ModelFiles(model.source).processor_digest()[:16]
 
     def prepare(self, item: Item[EmbeddingOptions]) -> Iterable[Embed]:
         options = item.options
@@ -110,13 +111,16 @@ class EmbeddingTask(Task):
         vector = _cut(results[0].vector, options.dimensions)
         vector = _unit(vector) if options.normalize else vector
         as_base64 = options.encoding_format == "base64"
-        return {
+        reply = {
             "embedding": base64.b64encode(vector.astype("<f4").tobytes()).decode()
             if as_base64
             else vector.tolist(),
             "dimension": len(vector),
-            **({"fingerprint": self._fingerprint(item, len(vector))} if options.details else {}),
         }
+        if options.details:
+            reply["fingerprint"] = self._fingerprint(item, len(vector))
+            reply["processor_fingerprint"] = self._processor_fingerprint
+        return reply
 
     def _scores(self, results: Sequence[Embedding], options: EmbeddingOptions) -> list[float]:
         if self.model.reranks:
@@ -127,7 +131,7 @@ class EmbeddingTask(Task):
         return [float(query @ other) for other in others]
 
     def _fingerprint(self, item: Item[EmbeddingOptions], dimension: int) -> str:
-        """Stored beside indexes: for the same facts it must stay the same in every release."""
+        """Digest what decides a vector. Indexes store it, so the same facts must give it in every release."""
         options = item.options
         opening = self._instructed(item.messages, options.instruction)[:1]
         facts = {
@@ -152,7 +156,7 @@ class EmbeddingTask(Task):
         return ModelFiles(self.model.source).weights_digest()
 
     def reply(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
-        """InferenceClient takes bare arrays, and fails on an object."""
+        """Answer bare strings with bare arrays: InferenceClient fails on an object."""
         if request.all_strings and not request.wants_details:
             vectors = [raised(outcome)["embedding"] for outcome in _numbered(outcomes, request.is_batch)]
             return vectors if request.is_batch else vectors[0]
@@ -177,7 +181,7 @@ def _unit(vector: np.ndarray) -> np.ndarray:
 
 
 def _numbered(outcomes: Sequence[Outcome], is_batch: bool) -> Iterable[Outcome]:
-    """A list of bare vectors has no place for an error, so the one that is raised says which item it was."""
+    """Yield the outcomes, and raise the first error with its index: bare vectors have no place for one."""
     for index, outcome in enumerate(outcomes):
         if is_batch and not isinstance(outcome, dict):
             raise type(outcome)(f"inputs[{index}]: {outcome}")

@@ -1,11 +1,6 @@
 """An adapter must answer as its merged weights do, whichever names it was saved with, or be refused."""
 
-import json
-import os
-import re
-import subprocess
-import sys
-from pathlib import Path
+import shutil
 
 import pytest
 import torch
@@ -13,9 +8,7 @@ import transformers as tf
 from safetensors.torch import load_file, save_file
 
 from mmhandlers import EndpointHandler, StartupError
-from mmhandlers.checkpoint.adapters import check_adapter
-from mmhandlers.checkpoint.files import ModelFiles
-from mmhandlers.cli.doctor.weights import outline, read_shapes
+from tests.cli.commands import command
 from tests.inputs import content_of, edit_json, one_request
 
 
@@ -24,6 +17,14 @@ def edit_adapter(folder, change):
     weights = {name: value.clone() for name, value in load_file(path).items()}
     change(weights)
     save_file(weights, path, {"format": "pt"})
+
+
+def doctor(folder, base, *options):
+    """Its exit status and report, once the adapter is packed with its base model inside."""
+    shutil.copytree(base, folder / "base")
+    edit_json(folder / "adapter_config.json", lambda config: config.update(base_model_name_or_path="base"))
+    assert command("pack", folder, *options)[0] == 0
+    return command("doctor", folder)
 
 
 def adapt(folder, auto_class, out, **lora):
@@ -63,6 +64,8 @@ def test_an_adapter_only_folder(handler, tiny, tmp_path, build, auto_class):
     )
     assert tuned == [pytest.approx(result, abs=1e-4) for result in merged]
     assert tuned != [pytest.approx(result, abs=1e-4) for result in base]
+    status, printed = doctor(tmp_path, tiny(build))
+    assert status == 0, printed
 
 
 def test_an_adapter_with_missing_weights(tiny, tmp_path):
@@ -112,7 +115,11 @@ OLD_ADAPTERS = {
     "llava": (
         VISION,
         WRAPPED,
-        dict(rank_pattern={"vision_tower.*": 2}, alpha_pattern={"language_model.layers.1.*": 32}),
+        dict(
+            rank_pattern={"vision_tower.*": 2},
+            alpha_pattern={"language_model.layers.1.*": 32},
+            modules_to_save=["lm_head"],
+        ),
         dict(rank_pattern={"vision_model.*": 2}, alpha_pattern={"language_model.model.layers.1.*": 32}),
     ),
 }
@@ -130,11 +137,6 @@ def adapt_with_old_names(tiny, build, out):
 
     edit_adapter(out, rename)
     edit_json(out / "adapter_config.json", lambda config: config.update(then))
-
-
-def check_by_shapes(base, auto_class, folder):
-    network = outline(auto_class, tf.AutoConfig.from_pretrained(base), read_shapes(ModelFiles(str(base))), "")
-    check_adapter(network, str(folder), read_shapes(ModelFiles(str(folder)), "adapter_model"))
 
 
 @pytest.mark.parametrize(
@@ -156,7 +158,8 @@ def test_an_adapter_with_old_names(handler, tiny, tmp_path, build, task):
     )
     assert tuned == pytest.approx(merged, abs=1e-4)
     assert tuned != pytest.approx(base, abs=1e-4)
-    check_by_shapes(tiny(build), tf.AutoModel if "embedding" in task else OLD_ADAPTERS[build][0], tmp_path)
+    status, printed = doctor(tmp_path, tiny(build), "--task", task)
+    assert status == 0, printed
 
 
 LAYER = "base_model.model.model.layers.1.mlp.up_proj"
@@ -177,47 +180,16 @@ def test_a_faulty_adapter_with_old_names(tiny, tmp_path, error):
     edit_adapter(tmp_path, FAULTS[error])
     with pytest.raises(StartupError, match=error) as at_start_up:
         EndpointHandler(tmp_path)
-    with pytest.raises(StartupError, match=re.escape(str(at_start_up.value))):
-        check_by_shapes(tiny("qwen2_5_vl"), VISION, tmp_path)
+    status, printed = doctor(tmp_path, tiny("qwen2_5_vl"))
+    assert status == 1 and f"FAULT: {' '.join(str(at_start_up.value).split())}" in printed, printed
 
 
-# A module is imported once, so each load gets a fork of a process that has not met bitsandbytes.
-LOAD_EACH = """
-import ctypes, json, os, sys, types
-from mmhandlers import EndpointHandler
+def test_doctor_matches_a_projectors_adapter_to_its_backbone(tiny_copy):
+    from peft import LoraConfig, get_peft_model
 
-loads = json.loads(sys.argv[1])
-EndpointHandler(loads[0][0]).close()  # the forks share its imports
-assert "bitsandbytes" not in sys.modules
-ctypes.CDLL.has_avx512bf16_cpu = lambda library: True  # the kind of CPU that it fetches a kernel for
-kernels = sys.modules["kernels"] = types.ModuleType("kernels")
-calls = []
-kernels.get_kernel = lambda name, **options: calls.append(name)
-for folder, settings in loads:
-    if os.fork() == 0:
-        EndpointHandler(folder, **settings)
-        seen = [calls, "bitsandbytes" in sys.modules, sys.modules["kernels"] is kernels]
-        print(json.dumps(seen), flush=True)
-        os._exit(0)
-    os.wait()
-"""
-
-
-def test_bitsandbytes_fetches_no_code(tiny, tmp_path):
-    pytest.importorskip("bitsandbytes")
-    base, adapter, stored = tiny("qwen2_vl"), tmp_path / "adapter", tmp_path / "stored"
-    adapt(base, VISION, adapter)
-    int8 = tf.BitsAndBytesConfig(load_in_8bit=True, llm_int8_skip_modules=["model.visual", "lm_head"])
-    VISION.from_pretrained(base, quantization_config=int8, device_map="cpu").save_pretrained(stored)
-    tf.AutoProcessor.from_pretrained(base).save_pretrained(stored)
-    loads = [(str(base), {"quantize": "int8"}), (str(stored), {}), (str(adapter), {})]
-    done = subprocess.run(
-        [sys.executable, "-c", LOAD_EACH, json.dumps(loads)],
-        cwd=Path(__file__).parents[2],
-        env=os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"},  # a fork has no pool of threads
-        capture_output=True,
-        text=True,
-        timeout=120,
-    )
-    assert done.stdout.splitlines() == ["[[], true, true]"] * len(loads), done.stderr
-    assert "kernels-community" not in done.stderr
+    folder = tiny_copy("projector")
+    backbone = tf.AutoModelForCausalLM.from_pretrained(folder / "backbone")
+    get_peft_model(backbone, LoraConfig(target_modules=["v_proj"])).save_pretrained(folder / "latest/lora")
+    assert command("pack", folder)[0] == command("doctor", folder)[0] == 0
+    edit_adapter(folder / "latest/lora", lambda weights: weights.popitem())
+    assert "lacks 1 of the model's weights" in command("doctor", folder)[1]

@@ -53,7 +53,7 @@ def test_a_model_that_does_not_suit_the_task(tiny, build, task, error):
     ("name", "error"), [("chat_template.jinja", "no chat template"), ("config.json", "Could not load")]
 )
 def test_a_missing_file(tiny_copy, name, error):
-    folder = tiny_copy("qwen2_vl")
+    folder = tiny_copy("glm_ocr")
     (folder / name).unlink()
     with pytest.raises(StartupError, match=error):
         EndpointHandler(folder, task="vl-chat")

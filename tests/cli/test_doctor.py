@@ -74,6 +74,11 @@ def lose_a_shard(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
 
+def lose_the_template(folder):
+    remove("chat_template.json")(folder)
+    update("tokenizer_config.json", chat_template=None)(folder)
+
+
 def cut_short(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
@@ -118,9 +123,9 @@ DAMAGE = {
     "does not know 'novel'": update("config.json", model_type="novel"),
     "needs remote code": update("config.json", model_type="novel", auto_map={"AutoConfig": "novel.Config"}),
     "no config.json": remove("config.json"),
-    "has no processor": remove("processor_config.json"),
+    "has no processor": remove("preprocessor_config.json"),
     "has no tokenizer": remove("tokenizer.json"),
-    "has no chat template": remove("chat_template.jinja"),
+    "has no chat template": lose_the_template,
     "Git LFS pointers": write("model.safetensors", POINTER),
     "only .bin weights": move("model.safetensors", "pytorch_model.bin"),
     "1 of its 2 shards: model-2.safetensors": lose_a_shard,
@@ -144,6 +149,8 @@ def test_a_fault_is_named(packed, cause):
     [
         ("qwen2_vl", "vl-chat"),
         ("qwen3_vl_embedding", "vl-embedding"),
+        ("qwen3_vl_reranker", "vl-embedding"),
+        ("qwen2_vl_2b", "vl-chat"),
         ("qwen2_vl", "vl-embedding"),
         ("clip", "vl-embedding"),
         ("qwen2_audio", "audio-chat"),

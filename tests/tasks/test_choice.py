@@ -80,7 +80,7 @@ def test_the_task_is_inferred_and_logged(tiny, caplog, build, task):
 
 def test_a_folder_that_does_not_decide_asks(tiny, tiny_copy, tmp_path):
     folder = tiny_copy("qwen3_vl_embedding")
-    shutil.copy(tiny("qwen3_vl") / "chat_template.jinja", folder)
+    shutil.copy(tiny("qwen3_vl_reranker") / "chat_template.jinja", folder)
     for undecided in (folder, tmp_path):
         with pytest.raises(StartupError, match="set TASK"):
             EndpointHandler(undecided)

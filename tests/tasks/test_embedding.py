@@ -81,9 +81,8 @@ def test_a_system_turn_replaces_the_instruction(handler, tiny):
     assert handler(QWEN)({"inputs": messages})["embedding"] == pytest.approx(expected, abs=2e-5)
 
 
-def test_long_text_is_refused_or_cut_on_request(handler, monkeypatch):
-    embed = handler(QWEN)
-    monkeypatch.setattr(embed._service.engine.builder, "context", 400)
+def test_long_text_is_refused_or_cut_on_request(handler):
+    embed = handler(QWEN, max_context=400)
     with pytest.raises(LimitError, match="truncate"):
         embed({"text": "x" * 500})
     reply = embed({"text": "x" * 500, "truncate": True, "details": True})

@@ -1,7 +1,8 @@
 """Tiny random-weight builds of the real architectures, made with no download.
 
 Directory layout, special tokens, prompt formats, patch sizes and pixel limits follow the published
-checkpoints; vocabulary, token ids and layer sizes do not.
+checkpoints; vocabulary, token ids and layer sizes do not. Those that the benchmarks enlarge (qwen2_vl,
+qwen3_vl, glm_ocr) keep today's form of config.json, as a fine-tune has it, and a tokenizer that can grow.
 """
 
 import json
@@ -11,13 +12,13 @@ from typing import Any
 import torch
 import transformers as tf
 
+from tests.tiny import layouts
 from tests.tiny.parts import (
     GLM_PLAIN_TOKENS,
     GLM_TOKENS,
     HELPFUL,
     HIDDEN,
     IS_IMAGE,
-    QWEN_AUDIO_PARTS,
     QWEN_AUDIO_TOKENS,
     QWEN_TOKENS,
     QWEN_VISION_PARTS,
@@ -60,17 +61,20 @@ def qwen3_vl(out: Path) -> None:
     tokenizer = make_tokenizer(QWEN_VISION_TOKENS, "<|im_end|>")
     model, processor = qwen3_parts(tokenizer, None, pixel_limits(65536, 16777216))
     save(out, model, processor, "<|im_end|>", do_sample=True, temperature=0.7, top_k=20, top_p=0.8)
+    layouts.split_processor(out)
+    layouts.move_template(out, "chat_template.json", "tokenizer_config.json")
 
 
 def qwen3_vl_embedding(out: Path) -> None:
     """Like the real one: the tokenizer appends the token to pool, and there is no lm_head."""
     tokenizer = make_tokenizer(QWEN_VISION_TOKENS, "<|im_end|>", append="<|endoftext|>")
-    system = "Represent the user's input."
+    system = r"{{ 'Represent the user\'s input.' }}"
     model, processor = qwen3_parts(tokenizer, system, pixel_limits(4096, 1310720))
     randomise(model, sharpness=4.0)  # or a long instruction drowns out a small image
     weights = {k: v for k, v in model.state_dict().items() if k != "lm_head.weight"}
     model.save_pretrained(out, state_dict=weights)
     processor.save_pretrained(out)
+    layouts.qwen3_search_files(out)
 
 
 def qwen2_vl(out: Path) -> None:
@@ -88,12 +92,13 @@ def qwen2_vl(out: Path) -> None:
     )
     model = tf.Qwen2VLForConditionalGeneration(config)
     save(out, model, processor, "<|im_end|>", do_sample=True, temperature=0.01, top_k=1, top_p=0.001)
+    layouts.qwen2_processor(out)
 
 
 def qwen2_audio(out: Path) -> None:
     tokenizer = make_tokenizer(QWEN_AUDIO_TOKENS, "<|im_end|>", padding_side="left")
     config = tf.Qwen2AudioConfig(
-        text_config={"model_type": "qwen2", **text_config(tokenizer)},
+        text_config={"model_type": "qwen2", **text_config(tokenizer), "max_position_embeddings": 8192},
         audio_config=dict(
             model_type="qwen2_audio_encoder", d_model=32, encoder_layers=1,
             encoder_attention_heads=2, encoder_ffn_dim=64,
@@ -103,17 +108,21 @@ def qwen2_audio(out: Path) -> None:
     processor = tf.Qwen2AudioProcessor(
         feature_extractor=tf.WhisperFeatureExtractor(feature_size=128, return_attention_mask=True),
         tokenizer=tokenizer,
-        chat_template=chatml_template(QWEN_AUDIO_PARTS, HELPFUL),
+        chat_template=chatml_template({}, HELPFUL),
     )
     model = tf.Qwen2AudioForConditionalGeneration(config)
     save(out, model, processor, "<|im_end|>", do_sample=True, temperature=0.7, top_k=20, top_p=0.5)
+    layouts.sparse_config(out)
+    layouts.split_processor(out)
+    layouts.move_template(out, "tokenizer_config.json")  # it knows no sound; the processor's class has one
 
 
 def glm_ocr(out: Path) -> None:
     tokenizer = make_tokenizer(GLM_TOKENS, "<|endoftext|>", padding_side="left")
     tokenizer.add_tokens(GLM_PLAIN_TOKENS)
+    text = text_config(tokenizer, mrope_section=[4, 6, 6], partial_rotary_factor=1.0)
     config = tf.GlmOcrConfig(
-        text_config=text_config(tokenizer, mrope_section=[2, 3, 3], partial_rotary_factor=1.0),
+        text_config={**text, "head_dim": 32},  # its heads together are wider than the model
         vision_config=dict(depth=2, hidden_size=32, intermediate_size=64, num_heads=2, out_hidden_size=HIDDEN
         ),
         **token_ids(
@@ -130,19 +139,17 @@ def glm_ocr(out: Path) -> None:
     )
     # The real model ends its turn with <|user|>, which is not the tokenizer's eos token.
     save(out, tf.GlmOcrForConditionalGeneration(config), processor, "<|user|>")
+    layouts.multi_token_layer(out)
+    layouts.split_processor(out)
+    (out / "video_preprocessor_config.json").unlink()
 
 
 def qwen2_5_vl(out: Path) -> None:
     tokenizer = make_tokenizer(QWEN_VISION_TOKENS, "<|im_end|>", padding_side="left")
     vision = dict(
-        depth=2,
-        hidden_size=32,
-        intermediate_size=64,
-        num_heads=2,
-        out_hidden_size=HIDDEN,
-        fullatt_block_indexes=[1],
-        tokens_per_second=2,
-    )
+        depth=2, hidden_size=32, intermediate_size=64, num_heads=2, out_hidden_size=HIDDEN,
+        fullatt_block_indexes=[1], tokens_per_second=2,
+    )  # fmt: skip
     config = tf.Qwen2_5_VLConfig(
         text_config=text_config(tokenizer, mrope_section=[2, 3, 3]),
         vision_config=vision,
@@ -156,6 +163,9 @@ def qwen2_5_vl(out: Path) -> None:
     )
     model = tf.Qwen2_5_VLForConditionalGeneration(config)
     save(out, model, processor, "<|im_end|>", do_sample=True, temperature=1e-6, repetition_penalty=1.05)
+    layouts.flat_config(out)
+    layouts.qwen2_processor(out, old_size=True)
+    layouts.qwen_tokenizer(out)
 
 
 def idefics3(out: Path) -> None:
@@ -233,12 +243,3 @@ def projector(out: Path) -> None:
     (out / "latest").mkdir()
     torch.save(layers.state_dict(), out / "latest" / "projector.pt")
     (out / "latest" / "projector_spec.json").write_text(json.dumps(spec))
-
-
-def qwen3_vl_reranker(out: Path) -> None:
-    tokenizer = make_tokenizer(QWEN_VISION_TOKENS, "<|im_end|>", padding_side="left")
-    model, processor = qwen3_parts(tokenizer, None, pixel_limits(4096, 1310720))
-    randomise(model)
-    model.save_pretrained(out)
-    processor.save_pretrained(out)
-    (out / "README.md").write_text("---\npipeline_tag: text-ranking\n---\n")

@@ -59,14 +59,9 @@ GLM_PLAIN_TOKENS = ["<think>", "</think>", "<|image|>", "<|video|>"]
 
 IS_IMAGE = "part.type == 'image' or 'image' in part or 'image_url' in part"
 IS_VIDEO = "part.type == 'video' or 'video' in part"
-IS_AUDIO = "part.type == 'audio' or 'audio' in part or 'audio_url' in part"
 QWEN_VISION_PARTS = {
     IS_IMAGE: "<|vision_start|><|image_pad|><|vision_end|>",
     IS_VIDEO: "<|vision_start|><|video_pad|><|vision_end|>",
-}
-QWEN_AUDIO_PARTS = {
-    IS_AUDIO: "{% set seen.n = seen.n + 1 %}"
-    "Audio {{ seen.n }}: <|audio_bos|><|AUDIO|><|audio_eos|>{{ '\\n' }}"
 }
 HELPFUL = "You are a helpful assistant."
 

@@ -93,7 +93,7 @@ def _handler(arguments: argparse.Namespace) -> Callable[[Any], Any]:
 
 
 def default_token(url: str) -> str | None:
-    """The Hugging Face token goes to Hugging Face's endpoints, and nowhere else."""
+    """Choose the token for a URL. The Hugging Face login goes to its own endpoints, and nowhere else."""
     from huggingface_hub import get_token
 
     try:

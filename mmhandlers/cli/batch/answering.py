@@ -16,7 +16,7 @@ REQUEST_BYTES = 16_000_000  # a request closes once it is this large
 
 
 class Answerer:
-    """`handler` is an EndpointHandler or a Client."""
+    """Sends rows to `handler`, which is an EndpointHandler or a Client."""
 
     def __init__(
         self, handler: Callable[[Any], Any], source: Source, batch_size: int, concurrency: int
@@ -27,7 +27,7 @@ class Answerer:
         self.concurrency = concurrency
 
     def answer(self, rows: Iterable[Row]) -> Iterator[list[tuple[Row, Reply]]]:
-        """A request's worth at a time, in the order of `rows`."""
+        """Yield rows with their replies, a request's worth at a time and in order."""
         return map_ahead(self._answer, self._batches(rows), self.concurrency)
 
     def _batches(self, rows: Iterable[Row]) -> Iterator[list[Entry]]:
@@ -82,7 +82,7 @@ class Answerer:
 
 
 def _failed_if_partial(reply: Reply) -> Reply:
-    """A document that lacks pages keeps those it has, but must not pass for done."""
+    """Mark a document that lacks pages as failed. It keeps those that it has."""
     if late := reply.get("remaining_pages"):
         return reply | {"error": f"Time ran out before the pages {late}. Raise MMHANDLERS_REQUEST_TIMEOUT."}
     pages = reply.get("pages")

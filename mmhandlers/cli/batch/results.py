@@ -14,6 +14,11 @@ from mmhandlers.cli.batch.source import Row
 from mmhandlers.errors import InputError
 
 OPENING = b'{"id": '
+# Each, with what must stay the same. Older results and endpoints lack the second.
+FINGERPRINTS = {
+    "fingerprint": "model, settings and options",
+    "processor_fingerprint": "tokenizer, template and processor files",
+}
 
 
 @contextmanager
@@ -32,7 +37,8 @@ class Results:
         self.path = path
         self.index = index
         self.count = self.failed = 0
-        self.first_failure = self.fingerprint = ""
+        self.first_failure = ""
+        self.fingerprints: dict[str, str] = {}
         index.execute("CREATE TABLE done (id TEXT PRIMARY KEY, digest TEXT)")
         index.execute("CREATE TABLE asked (id TEXT PRIMARY KEY)")
         if path.exists():
@@ -76,14 +82,13 @@ class Results:
         draft.replace(self.path)
 
     def _count(self, result: dict[str, Any]) -> None:
-        found = result.get("fingerprint")
-        self.fingerprint = self.fingerprint or found or ""
-        if found and found != self.fingerprint:
-            raise InputError(
-                f"The vector of row {result['id']!r} has the fingerprint {found}, and those in {self.path} "
-                f"have {self.fingerprint}, so they cannot be compared. Use the same model, settings and "
-                "options, or name another --out."
-            )
+        for key, covered in FINGERPRINTS.items():
+            if (found := result.get(key)) and found != self.fingerprints.setdefault(key, found):
+                raise InputError(
+                    f"The vector of row {result['id']!r} has the {key} {found}, and those in {self.path} "
+                    f"have {self.fingerprints[key]}, so they cannot be compared. Use the same {covered}, or "
+                    "name another --out."
+                )
         self.count += 1
         if "error" in result:
             self.failed += 1
@@ -129,5 +134,5 @@ def _parse(line: bytes) -> dict[str, Any] | None:
 
 
 def _key(row_id: Any) -> str:
-    """7 and "7" are one id."""
+    """An id as the index holds it: 7 and "7" are one."""
     return ascii(str(row_id))

@@ -36,7 +36,7 @@ class Row:
 
     @property
     def digest(self) -> str:
-        """Stored with the result: for the same fields it must stay the same in every release."""
+        """Digest the fields. Results store it, so the same fields must give it in every release."""
         fields = {name: value for name, value in self.fields.items() if name != "password"}
         return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
 

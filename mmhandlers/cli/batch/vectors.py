@@ -11,7 +11,7 @@ from mmhandlers.errors import InputError
 
 
 def write_npy(results: Path, count: int, target: Path) -> None:
-    """Row i is the vector on line i. A line without one is all NaN, which cannot pass for a vector."""
+    """Write the vector of line i as row i. A line without one is all NaN, which cannot pass for a vector."""
     width = next((len(vector) for vector in _vectors(results) if vector is not None), None)
     if width is None:
         raise InputError(f"{results} holds no embedding, so there is nothing for --npy. Leave it out.")

@@ -69,7 +69,7 @@ def examine(folder: Path) -> Report:
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """transformers would print a table and a progress bar for weights that are not really loaded."""
+    """Silence transformers, which would print a table and a bar for weights that are not really loaded."""
     verbosity, had_bars = transformers_logging.get_verbosity(), transformers_logging.is_progress_bar_enabled()
     transformers_logging.set_verbosity_error()
     if had_bars:
@@ -92,7 +92,7 @@ def _refuse_substitute(folder: Path, files: ModelFiles, settings: Settings) -> N
 
 
 def _check_age(networks: list[Network], version: Version | None, report: Report) -> None:
-    """This machine's transformers may know a model that the host's will not."""
+    """Refuse a model that this machine's transformers knows, and the host's will not."""
     if version and version < Version("5.18"):
         known = PINNED_MODEL_TYPES.read_text().split()
         report.faults += [
@@ -109,7 +109,8 @@ def _check_hardware(networks: list[Network], family: Family, settings: Settings,
     overflows = family.float16 in ("risky", "broken")
     if overflows and settings.dtype == "float16":
         report.warnings.append(
-            "In float16 this model can overflow and write gibberish. Remove the setting 'dtype'."
+            f"In float16 this model {'will' if family.float16 == 'broken' else 'can'} overflow and write "
+            "gibberish. Remove the setting 'dtype'."
         )
     parameters = sum(network.parameters for network in networks)
     weights = weights_gb(parameters, sum(network.unquantized for network in networks), settings)
@@ -119,6 +120,11 @@ def _check_hardware(networks: list[Network], family: Family, settings: Settings,
         f"{parameters / 1e6:,.0f} million parameters take {weights:.1f} GB on a GPU, and about "
         f"{needed_gb(weights):.0f} GB with room to work."
     )
+    if gpu and not gpu.has_bfloat16 and family.float16 == "untried" and settings.dtype == "auto":
+        report.notes.append(
+            f"On {gpu.instance_type} it runs in float16, in which {family.name} is untried. Any larger "
+            "GPU runs it in bfloat16."
+        )
     if gpu is None:
         report.warnings.append("No GPU instance that doctor knows holds this model. Try --set quantize=int4.")
     else:

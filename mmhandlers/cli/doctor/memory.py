@@ -30,7 +30,7 @@ GPUS = (
 
 
 def weights_gb(parameters: int, unquantized: int, settings: Settings) -> float:
-    """`unquantized` of the parameters keep their width under the `quantize` setting."""
+    """The size of the weights on a GPU. `unquantized` of them keep their width under `quantize`."""
     width = 4 if settings.dtype == "float32" else 2
     return (
         unquantized * width + (parameters - unquantized) * BYTES_PER_WEIGHT.get(settings.quantize, width)

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,23 +12,34 @@ import transformers
 from huggingface_hub import snapshot_download
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
-from mmhandlers.checkpoint.files import ModelFiles
-from mmhandlers.checkpoint.loading import PROCESSOR_FILES, Checkpoint
+from mmhandlers.checkpoint.adapters import check_adapter
+from mmhandlers.checkpoint.files import PROCESSOR_FILES, TOKENIZER_FILES, ModelFiles
+from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.checkpoint.placement import Placement
 from mmhandlers.checkpoint.quantization import NOT_QUANTIZED
 from mmhandlers.checkpoint.strictness import loading
 from mmhandlers.cli.doctor.report import Report
-from mmhandlers.cli.doctor.weights import outline, read_shapes
+from mmhandlers.cli.doctor.weights import Shapes, outline, read_shapes
 from mmhandlers.errors import RemoteCodeError, StartupError
 from mmhandlers.models.family import Family
 from mmhandlers.models.laguna.projectors import load_projector
 from mmhandlers.models.laguna.spec import WEIGHTS_FILE, find_checkpoint, read_spec
 from mmhandlers.models.registry import family_of
+from mmhandlers.network.last_token import OUTPUT_LAYER, expects_output_layer
 from mmhandlers.processing.chat import ChatWriter
+from mmhandlers.processing.last_token import is_reranker, pooling_warning
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Task
 
-TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
+
+@dataclass(frozen=True)
+class Adapter:
+    source: str
+    shapes: Shapes
+
+    @classmethod
+    def read(cls, files: ModelFiles) -> "Adapter":
+        return cls(files.source, read_shapes(files, "adapter_model"))
 
 
 @dataclass(frozen=True)
@@ -56,19 +68,21 @@ class ModelCheck:
             )
         if task.model_kind == "projector":
             return self._projector(files)
-        base = files.base()
+        base, adapter = files.base(), None
         if base != files:
             _check_reach(files.json("adapter_config.json")["base_model_name_or_path"], files)
-            read_shapes(files, "adapter_model")
+            adapter = Adapter.read(files)
         model_type, family = self._model_type(base), family_of(files, task.model_kind)
+        pools = task.model_kind == "embedding" and not is_reranker(files, self.settings.embedding_recipe)
         if model_type in transformers.CONFIG_MAPPING:
             _check_kind(task, family, model_type, base.source)
             with self.report.catching():
-                self._check_processor(files, family)
+                self._check_processor(files, family, pools)
         if self.settings.backend_url:
             return [Network(model_type, 0, 0, model_type in transformers.CONFIG_MAPPING)]
-        auto_class = transformers.AutoModel if task.model_kind == "embedding" else family.auto_class
-        return [self._network(base, auto_class)]
+        if pools and not (adapter and expects_output_layer(adapter.shapes)):
+            return [self._network(base, transformers.AutoModel, adapter)]
+        return [self._network(base, family.auto_class, adapter, OUTPUT_LAYER if pools else ())]
 
     def _model_type(self, files: ModelFiles) -> str:
         config = files.json("config.json")
@@ -90,13 +104,13 @@ class ModelCheck:
         return model_type
 
     def _checkpoint(self, files: ModelFiles) -> Checkpoint:
-        """Make one that never runs a repo's code."""
+        """Make a checkpoint that never runs a repo's code."""
         settings = self.settings.model_copy(update={"trust_remote_code": False})
         return Checkpoint(files, Placement(torch.device("meta"), torch.float32), settings)
 
-    def _check_processor(self, files: ModelFiles, family: Family) -> None:
-        holder = next((each for each in (files, files.base()) if any(map(each.path, PROCESSOR_FILES))), None)
-        if holder is None:
+    def _check_processor(self, files: ModelFiles, family: Family, pools: bool) -> None:
+        holder = files.processor_files()
+        if not any(map(holder.path, PROCESSOR_FILES)):
             raise StartupError(
                 f"{files.source} has no processor: copy {' or '.join(PROCESSOR_FILES)} from the model that "
                 "it was tuned from."
@@ -112,9 +126,13 @@ class ModelCheck:
             )
             return
         if family.has_chat_template:
-            ChatWriter(processor, files.source)
+            chat = ChatWriter(processor, files.source)
+            if pools and (warning := pooling_warning(chat, family, files.source)):
+                self.report.warnings.append(warning)
 
-    def _network(self, files: ModelFiles, auto_class: Any) -> Network:
+    def _network(
+        self, files: ModelFiles, auto_class: Any, adapter: Adapter | None = None, unused: Collection[str] = ()
+    ) -> Network:
         model_type, shapes = self._model_type(files), read_shapes(files)
         sizes = {name: math.prod(shape) for name, shape in shapes.items()}
         is_built_in = model_type in transformers.CONFIG_MAPPING
@@ -126,7 +144,9 @@ class ModelCheck:
                 "tensors were not checked, and the memory estimate does not hold for it."
             )
         else:
-            network = outline(auto_class, self._checkpoint(files).config(), shapes, files.source)
+            network = outline(auto_class, self._checkpoint(files).config(), shapes, files.source, unused)
+            if adapter:
+                check_adapter(network, adapter.source, adapter.shapes)
             sizes = {name: weight.numel() for name, weight in network.named_parameters()}
         kept = re.compile("|".join([*NOT_QUANTIZED, ".*embed"]))
         unquantized = sum(size for name, size in sizes.items() if kept.match(name))
@@ -139,12 +159,12 @@ class ModelCheck:
         spec = read_spec(checkpoint)
         with self.report.catching():
             load_projector(checkpoint / WEIGHTS_FILE, spec)
-        if (checkpoint / "lora").is_dir():
-            read_shapes(ModelFiles(str(checkpoint / "lora")), "adapter_model")
+        lora = checkpoint / "lora"
+        adapter = Adapter.read(ModelFiles(str(lora))) if lora.is_dir() else None
         owner = ModelFiles(str(root))
         _check_reach(spec.backbone_id, owner)
         backbone = owner.beside(spec.backbone_id)
-        networks = [self._network(backbone, transformers.AutoModelForCausalLM)]
+        networks = [self._network(backbone, transformers.AutoModelForCausalLM, adapter)]
         _check_tokenizer(backbone)
         width = backbone.json("config.json").get("hidden_size", spec.embedding_dim)
         if width != spec.embedding_dim:
@@ -161,7 +181,7 @@ class ModelCheck:
 
 
 def _check_reach(name: str, owner: ModelFiles) -> None:
-    """The model that `owner` names must be on the Hub, or at a path that moves with `owner`'s folder."""
+    """Refuse a model that is neither on the Hub nor at a path that moves with `owner`'s folder."""
     found, path = owner.beside(name).folder, Path(name)
     moves = (
         owner.folder and not path.is_absolute() and ".." not in path.parts and found == owner.folder / path

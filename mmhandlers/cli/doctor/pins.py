@@ -80,7 +80,7 @@ def installed(name: str, pins: Pins) -> Version | None:
 
 
 def check_pins(folder: Path, needed: str | None, report: Report) -> Version | None:
-    """`needed` is what pack would write, if that is known. Returns the host's version of transformers."""
+    """Check the pins, and give the host's version of transformers. `needed` is what pack would write."""
     if not (folder / REQUIREMENTS).is_file():
         raise StartupError(f"There is no {REQUIREMENTS}, so the host keeps transformers 4.51.3. {REPACK}")
     content = (folder / REQUIREMENTS).read_bytes()

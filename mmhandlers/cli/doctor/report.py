@@ -19,7 +19,7 @@ class Report:
 
     @contextmanager
     def catching(self) -> Iterator[None]:
-        """An error ends one check, not the others."""
+        """Record an error as a fault, so that it ends one check and not the others."""
         try:
             yield
         except MMHandlersError as error:

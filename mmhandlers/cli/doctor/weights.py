@@ -1,5 +1,6 @@
 """Check weight files by their headers alone, in a folder or on the Hub."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -78,7 +79,7 @@ def _header(files: ModelFiles, name: str) -> Shapes:
         ) from None
 
 
-def outline(auto_class: Any, config: Any, shapes: Shapes, source: str) -> Any:
+def outline(auto_class: Any, config: Any, shapes: Shapes, source: str, unused: Collection[str] = ()) -> Any:
     """The network with tensors that hold no data. transformers' own loader matches the names to it."""
     with loading(f"the weights of {source}"), torch.device("meta"):
         network, found = type(auto_class.from_config(config, trust_remote_code=False)).from_pretrained(
@@ -96,5 +97,5 @@ def outline(auto_class: Any, config: Any, shapes: Shapes, source: str) -> Any:
             f"In {source}, {name} has the shape {list(stored)}, but config.json makes it {list(expected)}. "
             "Use the config that was saved with these weights."
         )
-    refuse_missing(source, found["missing_keys"])
+    refuse_missing(source, set(found["missing_keys"]) - set(unused))
     return network
