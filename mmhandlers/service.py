@@ -18,7 +18,7 @@ from mmhandlers.media.ahead import on_a_passing_thread
 from mmhandlers.media.budget import Budget
 from mmhandlers.models.registry import family_of
 from mmhandlers.payload.request import Item, Request, read_request
-from mmhandlers.pipeline import Run
+from mmhandlers.pipeline.run import Run
 from mmhandlers.remote.connect import connect
 from mmhandlers.remote.engine import RemoteEngine
 from mmhandlers.settings import Settings, load_settings

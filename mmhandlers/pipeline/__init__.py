@@ -1,0 +1,1 @@
+"""The one way of a request: items, their media, jobs, prompts, results, replies."""
