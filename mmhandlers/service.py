@@ -3,7 +3,7 @@
 import logging
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +11,23 @@ import torch
 
 from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.checkpoint.loading import Checkpoint
-from mmhandlers.checkpoint.placement import free_unused_memory
-from mmhandlers.engine.engine import Engine
+from mmhandlers.checkpoint.placement import Placement, choose_device, free_unused_memory
+from mmhandlers.engine.engine import DeviceThread, Engine
 from mmhandlers.errors import InferenceError, MMHandlersError, StartupError
 from mmhandlers.media.ahead import on_a_passing_thread
 from mmhandlers.media.budget import Budget
 from mmhandlers.models.registry import family_of
+from mmhandlers.network.predictor import Predictor
 from mmhandlers.payload.request import Item, Request, read_request
 from mmhandlers.pipeline.run import Run
+from mmhandlers.processing.builder import PromptBuilder
+from mmhandlers.processing.jobs import AnyJob
 from mmhandlers.remote.connect import connect
 from mmhandlers.remote.engine import RemoteEngine
 from mmhandlers.settings import Settings, load_settings
-from mmhandlers.tasks.base import Outcome, Task
+from mmhandlers.tasks.base import Outcome, Task, blaming
 from mmhandlers.tasks.choice import choose_task_and_weights
+from mmhandlers.tasks.registry import helper_files
 
 logger = logging.getLogger(__name__)
 
@@ -37,11 +41,16 @@ class Service:
             overrides = {"model_id": location, **overrides}
         self.settings = settings = load_settings(folder, **overrides)
         task_type, files = choose_task_and_weights(folder, settings)
-        self.engine, where = on_a_passing_thread(_start_engine, task_type, files, settings)
+        helpers = helper_files(task_type, folder)
+        self.engine, predictors, where = on_a_passing_thread(
+            _start_engine, task_type, files, helpers, settings
+        )
         self.close = weakref.finalize(self, self.engine.close)  # also when it is dropped, and at exit
         try:
-            self.task = task_type(self.engine.builder, settings)
-            self._warm_up()
+            self.task = _start_task(task_type, self.engine.builder, settings)
+            self._warm_up(self.engine.builder.source, self.engine.builder.warm_up_jobs())
+            for predictor in predictors.values():
+                self._warm_up(predictor.source, [predictor.warm_up_job()])
         except BaseException:
             self.close()
             raise
@@ -56,10 +65,13 @@ class Service:
     def reply(self, body: Any, budget: Budget) -> Any:
         """The whole way, from a body to the task's reply."""
         request = self.read(body)
-        return self.task.reply(request, self.answer(request, budget))
+        outcomes = self.answer(request, budget)
+        with blaming(self.task):
+            return self.task.reply(request, outcomes)
 
     def read(self, body: Any) -> Request:
-        return read_request(body, self.task.dialect, self.task.options, self.settings)
+        with blaming(self.task):  # its options may have validators
+            return read_request(body, self.task.dialect, self.task.options, self.settings)
 
     def answer(
         self, request: Request, budget: Budget, on_text: Callable[[Item, int, str], None] | None = None
@@ -73,24 +85,39 @@ class Service:
             raise InferenceError(self.engine.failure)
         return outcomes
 
-    def _warm_up(self) -> None:
+    def _warm_up(self, source: str, jobs: Sequence[AnyJob]) -> None:
         """Run one job, so that a model that cannot answer fails now and not at a user's first request."""
-        builder = self.engine.builder
         try:
-            prompts = [on_a_passing_thread(self.engine.encode, job) for job in builder.warm_up_jobs()]
+            prompts = [on_a_passing_thread(self.engine.encode, job) for job in jobs]
             for future in self.engine.submit(prompts, lambda: None):
                 future.result()
         except MMHandlersError as error:
-            raise StartupError(f"{builder.source} loaded, but failed its first request. {error}") from error
+            raise StartupError(f"{source} loaded, but failed its first request. {error}") from error
+
+
+def _start_task(task: type[Task], builder: PromptBuilder, settings: Settings) -> Task:
+    try:
+        return task(builder, settings)
+    except MMHandlersError:
+        raise
+    except Exception as error:
+        raise StartupError(
+            f"The task {task.name} failed to start: {type(error).__name__}: {error}"
+        ) from error
 
 
 def _start_engine(
-    task: type[Task], files: ModelFiles, settings: Settings
-) -> tuple[Engine | RemoteEngine, str]:
-    """The engine with its model, and where that runs."""
+    task: type[Task], files: ModelFiles, helpers: dict[str, ModelFiles], settings: Settings
+) -> tuple[Engine | RemoteEngine, dict[str, Predictor], str]:
+    """Load the models and start their engine. The last value says where the main one runs."""
     if settings.backend_url:
         remote = connect(task, files, settings)
-        return remote, f"backend={remote.client.address}"
+        predictors = {}
+        if helpers:
+            device = choose_device(settings.device)
+            predictors = _load_helpers(helpers, device, settings)
+            remote.helpers = DeviceThread(device, predictors)
+        return remote, predictors, f"backend={remote.client.address}"
     family = family_of(files, task.model_kind)
     placement = family.placement(settings, task.prefers_float16)
     if placement.device.type == "cuda" and torch.cuda.memory_reserved(placement.device):
@@ -99,4 +126,12 @@ def _start_engine(
     # Some configs allow far more than memory does.
     model.builder.context = min(model.builder.context, settings.max_context)
     dtype = str(model.network.dtype).removeprefix("torch.")
-    return Engine(model, settings), f"device={model.network.device} dtype={dtype}"
+    predictors = _load_helpers(helpers, model.network.device, settings)  # the KV cache takes what is left
+    return Engine(model, settings, predictors), predictors, f"device={model.network.device} dtype={dtype}"
+
+
+def _load_helpers(
+    helpers: dict[str, ModelFiles], device: torch.device, settings: Settings
+) -> dict[str, Predictor]:
+    placement = Placement(device, torch.float32)  # they are small, and a detector's boxes need the precision
+    return {name: Predictor(name, Checkpoint(files, placement, settings)) for name, files in helpers.items()}

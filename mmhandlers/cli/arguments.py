@@ -21,7 +21,9 @@ def add_command(
 
 
 def add_task_and_model(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--task", help="default: TASK, else what the model's files say")
+    parser.add_argument(
+        "--task", help="a name, or module:Class; default: TASK, else what the model's files say"
+    )
     parser.add_argument("--model", default="", help="a folder or a Hub name; default: the task's own model")
 
 

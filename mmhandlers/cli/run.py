@@ -8,7 +8,7 @@ from typing import Any
 
 import mmhandlers
 from mmhandlers.cli.arguments import add_command, add_pairs, add_task_and_model
-from mmhandlers.errors import InputError
+from mmhandlers.errors import InferenceError, InputError
 
 EXAMPLES = """examples:
   mmhandlers run --model HuggingFaceTB/SmolVLM-256M-Instruct --image cat.jpg --text "What is it?"
@@ -33,7 +33,11 @@ def add_to(commands: Any) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     body = _body(arguments)  # before the model, so that a mistyped name fails at once
     reply = mmhandlers.EndpointHandler(arguments.model, task=arguments.task)(body)
-    sys.stdout.buffer.write(json.dumps(reply, ensure_ascii=False).encode() + b"\n")
+    try:
+        text = json.dumps(reply, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise InferenceError(f"The task's reply should hold only plain Python types: {error}.") from None
+    sys.stdout.buffer.write(text.encode() + b"\n")
     entries = reply if isinstance(reply, list) else [reply]
     return int(any(isinstance(entry, dict) and "error" in entry for entry in entries))
 
@@ -59,7 +63,7 @@ def _body(arguments: argparse.Namespace) -> Any:
 
 
 def _media(name: str) -> str | bytes:
-    """A file named here is the user's own, so it is read without the guard on paths in requests."""
+    """Read a named file. It is the user's own, so the guard on paths in requests does not apply."""
     return name if name.lower().startswith(("http://", "https://", "data:")) else _read(name)
 
 

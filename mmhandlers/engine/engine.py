@@ -1,10 +1,10 @@
-"""The one thread that owns the model, from its start to its end."""
+"""The one thread that owns the models and their device, from its start to its end."""
 
 import logging
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
 from weakref import WeakSet
@@ -15,13 +15,16 @@ from mmhandlers.checkpoint.placement import empty_gpu_cache
 from mmhandlers.engine.answers import Answer, answer_for
 from mmhandlers.engine.cpu.fp16_linear import WeightPacker
 from mmhandlers.engine.faults import DeviceLost
+from mmhandlers.engine.generate import PaddedBatching
+from mmhandlers.engine.predictions import Pending, Predictions
 from mmhandlers.engine.sequence import CheckWanted
 from mmhandlers.engine.startup.batching import start_batching
 from mmhandlers.engine.startup.probes import Batching
 from mmhandlers.errors import CLOSED, InferenceError, StartupError
 from mmhandlers.network.model import Model
+from mmhandlers.network.predictor import HelperPrompt, Predictor
 from mmhandlers.processing.builder import Prompt
-from mmhandlers.processing.jobs import Result
+from mmhandlers.processing.jobs import AnyJob, Predict, Result
 from mmhandlers.settings import MB, Settings
 
 logger = logging.getLogger(__name__)
@@ -31,23 +34,20 @@ DYING_SECONDS = 5  # for errors to be sent, and for /health to be seen
 LOST = "The server's GPU has failed, and the server is ending so that it is restarted. Try again shortly."
 
 
-class Engine:
-    def __init__(self, model: Model, settings: Settings) -> None:
-        self.model = model
-        self.builder, self.encode = model.builder, model.encode
-        is_on_gpu = model.network.device.type == "cuda"
-        # How much one request may have ready and waiting. A GPU needs many pages at once to be kept busy,
-        # but must not idle until they are all prepared.
-        self.queued_bytes, self.group_bytes = (4_000 * MB, 32 * MB) if is_on_gpu else (256 * MB, 128 * MB)
+class DeviceThread:
+    """Runs a task's helper models. It stands alone where the main model is on a backend."""
+
+    def __init__(self, device: torch.device, predictors: Mapping[str, Predictor]) -> None:
+        self.predictors = predictors
         self.failure: str | None = None  # why it will never answer again
-        self._answers: WeakSet[Answer] = WeakSet()
-        self._is_warm = False
+        self._predictions = Predictions(predictors)
+        self._jobs: WeakSet[Answer | Pending] = WeakSet()
         self._changed = threading.Condition()
         self._death: threading.Timer | None = None
         started: Future[None] = Future()
         # A daemon, so that nothing it waits for can keep the process from ending.
         self._thread = threading.Thread(
-            target=self._live, args=(settings, started), name="mmhandlers-engine", daemon=True
+            target=self._live, args=(device, started), name="mmhandlers-engine", daemon=True
         )
         self._thread.start()
         try:
@@ -61,16 +61,16 @@ class Engine:
 
         Calls with the same `check_wanted` are one request, and requests take turns.
         """
-        answers = [answer_for(self.model, prompt, check_wanted) for prompt in prompts]
+        jobs = [self._job_for(prompt, check_wanted) for prompt in prompts]
         with self._changed:
             if self.failure:
-                for answer in answers:
-                    answer.fail(InferenceError(self.failure))
+                for job in jobs:
+                    job.fail(InferenceError(self.failure))
             else:
-                self._answers.update(answers)
-                self.batching.arrivals.append(answers)
+                self._jobs.update(jobs)
+                self._queue(jobs)
                 self._changed.notify()
-        return [answer.future for answer in answers]
+        return [job.future for job in jobs]
 
     def close(self) -> None:
         """End the thread and free its memory. What is still running fails."""
@@ -82,13 +82,18 @@ class Engine:
         if self._death:
             self._death.cancel()
 
-    def _live(self, settings: Settings, started: Future[None]) -> None:
-        device = self.model.network.device
+    def _job_for(self, prompt: Prompt, check_wanted: CheckWanted) -> Answer | Pending:
+        assert isinstance(prompt, HelperPrompt)
+        return Pending(prompt, check_wanted)
+
+    def _queue(self, jobs: list[Answer | Pending]) -> None:
+        if pending := [job for job in jobs if isinstance(job, Pending)]:
+            self._predictions.arrivals.append(pending)
+
+    def _live(self, device: torch.device, started: Future[None]) -> None:
         try:
             with torch.cuda.device(device) if device.type == "cuda" else nullcontext():
-                self.batching: Batching
-                self.batching, self.batch_size = start_batching(self.model, settings)
-                self.packer = WeightPacker(self.model, settings)
+                self._start()
                 started.set_result(None)
                 while self._wait_for_work():
                     self._work()
@@ -103,27 +108,29 @@ class Engine:
                 )
         finally:
             self._let_go()
+            empty_gpu_cache()
+
+    def _start(self) -> None:
+        """Do the part of start-up that belongs on this thread."""
 
     def _wait_for_work(self) -> bool:
         with self._changed:
-            self._changed.wait_for(lambda: self.failure or self.batching.is_busy or self._has_packing())
+            self._changed.wait_for(lambda: self.failure or self._has_work())
             return self.failure is None
 
-    def _has_packing(self) -> bool:
-        return self._is_warm and bool(self.packer.pending)
+    def _has_work(self) -> bool:
+        return self._predictions.is_busy
 
     def _work(self) -> None:
-        if not self.batching.is_busy:
-            return self.packer.pack_some()
-        began = time.monotonic()
-        with torch.inference_mode():
-            self.batching.step()
-        if self._is_warm:  # an engine that is never idle must finish packing too
-            self.packer.pack_for(time.monotonic() - began)
-        self._is_warm |= not self.batching.is_busy  # that was the start-up request
+        self._predict()
+
+    def _predict(self) -> None:
+        if self._predictions.is_busy:
+            with torch.inference_mode():
+                self._predictions.step()
 
     def _die(self, error: BaseException) -> None:
-        """Only a new process gets a new CUDA context. The stock host restarts one that ends."""
+        """End the process, which the stock host restarts. Only a new one gets a new CUDA context."""
         logger.critical(
             "The engine cannot go on, so this process ends in %d s.", DYING_SECONDS, exc_info=error
         )
@@ -136,12 +143,70 @@ class Engine:
 
     def _let_go(self) -> None:
         with self._changed:
-            answers = list(self._answers)
-        for answer in answers:
-            answer.fail(InferenceError(self.failure))
+            jobs = list(self._jobs)
+        for job in jobs:
+            job.fail(InferenceError(self.failure))
+
+
+class Engine(DeviceThread):
+    """Runs the main model too. Its steps and the helpers' batches take turns."""
+
+    def __init__(
+        self, model: Model, settings: Settings, predictors: Mapping[str, Predictor] | None = None
+    ) -> None:
+        self.model = model
+        self.builder = model.builder
+        self.settings = settings
+        is_on_gpu = model.network.device.type == "cuda"
+        # How much one request may have ready and waiting. A GPU needs many pages at once to be kept busy,
+        # but must not idle until they are all prepared.
+        self.queued_bytes, self.group_bytes = (4_000 * MB, 32 * MB) if is_on_gpu else (256 * MB, 128 * MB)
+        self._is_warm = False
+        super().__init__(model.network.device, predictors or {})
+
+    def encode(self, job: AnyJob) -> Prompt:
+        return self.predictors[job.helper].encode(job) if isinstance(job, Predict) else self.model.encode(job)
+
+    def _job_for(self, prompt: Prompt, check_wanted: CheckWanted) -> Answer | Pending:
+        if isinstance(prompt, HelperPrompt):
+            return super()._job_for(prompt, check_wanted)
+        return answer_for(self.model, prompt, check_wanted)
+
+    def _queue(self, jobs: list[Answer | Pending]) -> None:
+        super()._queue(jobs)
+        if answers := [job for job in jobs if isinstance(job, Answer)]:
+            self.batching.arrivals.append(answers)
+
+    def _start(self) -> None:
+        self.batching: Batching
+        self.batching, self.batch_size = start_batching(self.model, self.settings)
+        self.packer = WeightPacker(self.model, self.settings)
+
+    def _has_work(self) -> bool:
+        return self.batching.is_busy or super()._has_work() or (self._is_warm and bool(self.packer.pending))
+
+    def _work(self) -> None:
+        if self.batching.is_busy:
+            self._step()
+        elif not super()._has_work():
+            self.packer.pack_some()
+        self._predict()
+
+    def _step(self) -> None:
+        began = time.monotonic()
+        with torch.inference_mode():
+            if isinstance(self.batching, PaddedBatching):  # its step is a whole answer long
+                self.batching.step(between_tokens=self._predict)
+            else:
+                self.batching.step()
+        if self._is_warm:  # an engine that is never idle must finish packing too
+            self.packer.pack_for(time.monotonic() - began)
+        self._is_warm |= not self.batching.is_busy  # that was the start-up request
+
+    def _let_go(self) -> None:
+        super()._let_go()
         vars(self).pop("batching", None)
         self.model.decoder = None  # the two refer to each other, so the weights would wait for the collector
-        empty_gpu_cache()
 
 
 def end_process() -> None:

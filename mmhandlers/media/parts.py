@@ -1,9 +1,14 @@
 """What a conversation is made of, before and after its media are loaded."""
 
+import dataclasses
+import math
+import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from PIL import Image
@@ -12,6 +17,7 @@ from mmhandlers.errors import InputError
 from mmhandlers.media.video import VideoFile
 
 Kind = Literal["image", "audio", "video", "file"]
+OPEN_PAGES = 4  # kept whole while they are being cropped
 
 
 @dataclass(frozen=True)
@@ -62,11 +68,67 @@ class Picture:
     sizing: Sizing = Sizing()
     page: int | None = None
     identity: Hashable | None = None  # equal for equal content; None when it is not known
+    _origin: tuple[Any, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        # replace(picture, render=...) copies the identity of other pixels, which a cache would then serve.
+        if self._origin and self.render is not self._origin[0] and self.identity is self._origin[1]:
+            object.__setattr__(self, "identity", None)
+        object.__setattr__(self, "_origin", (self.render, self.identity))
 
     @classmethod
     def of(cls, image: Image.Image, field: str = "image", sizing: Sizing | None = None) -> "Picture":
         """Wrap an RGB image that is already in memory."""
         return cls(lambda _: image, field, sizing or Sizing())
+
+    def crop(self, left: float, top: float, right: float, bottom: float) -> "Picture":
+        """Cut out a box, given in fractions of the width and height. `max_pixels` then caps the box alone."""
+        box = (float(left), float(top), float(right), float(bottom))
+        if not (0 <= left < right <= 1 and 0 <= top < bottom <= 1):
+            raise ValueError(
+                f"The box {box} should be fractions from 0 to 1, with left < right, top < bottom."
+            )
+        sizing = replace(self.sizing, resized_width=None, resized_height=None)  # they would distort it
+        identity = self.identity and (self.identity, "crop", box)
+        return replace(self, render=partial(_cropped, self, box), sizing=sizing, identity=identity)
+
+    def turn(self, degrees: int) -> "Picture":
+        """Turn it clockwise, by a multiple of 90 degrees."""
+        if degrees % 90:
+            raise ValueError(f"A picture turns by a multiple of 90 degrees, not by {degrees}.")
+        if not (degrees := int(degrees % 360)):
+            return self
+        sizing = self.sizing
+        if degrees != 180:
+            sizing = replace(sizing, resized_width=sizing.resized_height, resized_height=sizing.resized_width)
+        identity = self.identity and (self.identity, "turn", degrees)
+        return replace(self, render=partial(_turned, self, degrees), sizing=sizing, identity=identity)
+
+
+# So that a page's regions share one rendering of it. An entry goes with its picture, at the latest.
+_open_pages: WeakKeyDictionary[Picture, Image.Image] = WeakKeyDictionary()
+_open_pages_lock = threading.Lock()
+
+
+def _cropped(page: Picture, box: tuple[float, ...], _: int | None) -> Image.Image:
+    with _open_pages_lock:
+        whole = _open_pages.get(page)
+    if whole is None:
+        whole = page.render(None)  # at full resolution: the cap is the crop's, not the page's
+        with _open_pages_lock:
+            _open_pages[page] = whole
+            for earlier in list(_open_pages)[:-OPEN_PAGES]:
+                del _open_pages[earlier]
+    # Rounded outwards, so that no letter is clipped; but 0.28 * 100 is not above 28.
+    left, top, right, bottom = (
+        round(share * side, 6) for share, side in zip(box, whole.size * 2, strict=True)
+    )
+    x, y = min(int(left), whole.width - 1), min(int(top), whole.height - 1)
+    return whole.crop((x, y, max(math.ceil(right), x + 1), max(math.ceil(bottom), y + 1)))
+
+
+def _turned(picture: Picture, degrees: int, enough: int | None) -> Image.Image:
+    return picture.render(enough).rotate(-degrees, expand=True)
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,20 +1,23 @@
-"""The one way of a request: items, their media, jobs, prompts, results, replies."""
+"""Load a request's items and feed their jobs to the engine, a bounded distance ahead of it."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, wait
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
-from mmhandlers.errors import DeadlineError, InputError, LimitError, MMHandlersError, detached
+from mmhandlers.errors import DeadlineError, InferenceError, InputError, LimitError, MMHandlersError, detached
 from mmhandlers.media.ahead import map_ahead, on_a_passing_thread
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.loading import SIDE_BY_SIDE, Loader
 from mmhandlers.payload.request import Item
+from mmhandlers.pipeline.details import with_details
+from mmhandlers.pipeline.rounds import Agenda, Branch, Slot
 from mmhandlers.processing.builder import Prompt
-from mmhandlers.processing.jobs import Generation, Job, Result
-from mmhandlers.tasks.base import Outcome, Task
+from mmhandlers.processing.jobs import AnyJob, Result
+from mmhandlers.tasks.base import Outcome, Rounds, Task, culprit
 from mmhandlers.tasks.progress import Progress
 
 ENCODERS = 2
@@ -29,28 +32,26 @@ class AnyEngine(Protocol):
     queued_bytes: int
     group_bytes: int
 
-    @property
-    def encode(self) -> Callable[[Job], Prompt]: ...
+    def encode(self, job: AnyJob) -> Prompt: ...
 
     def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]: ...
 
 
 @dataclass
 class _Work:
-    """One item of the request, and what has become of it so far."""
+    """An item that is being answered."""
 
-    item: Item | MMHandlersError
-    jobs: list[Job] = field(default_factory=list)
-    results: dict[int, Future[Result] | MMHandlersError] = field(default_factory=dict)
+    item: Item
     media_seconds: float = 0.0
     progress: Progress | None = None
 
 
 class Run:
-    """Answers the items of one request.
+    """Answers the items of one request. The task's code runs on the caller's thread and on the loaders'.
 
     `on_text` is told an item, the index of a job and that job's text so far. It runs on the engine's thread,
-    so it must be quick. Only the outcome is sure to hold the last of the text.
+    so it must be quick. Only the outcome is sure to hold the last of the text. Of a task with its own `run`,
+    it is told only that the model writes, by an empty text.
     """
 
     def __init__(
@@ -65,72 +66,80 @@ class Run:
         self.engine = engine
         self.budget = budget
         self.started = time.perf_counter()
-        self._queued: dict[Future[Result], int] = {}
+        # No method: the engine would then hold the task's generators, and might be the one to close them.
+        self._check_time = partial(_check_time, budget)
+        self._time_is_up = partial(_time_is_up, budget)
+        self._agenda = Agenda(task, self._time_is_up)
+        self._works: dict[int, _Work] = {}
+        self._outcomes: dict[int, Outcome] = {}
+        self._queued: dict[Future[Result], tuple[Slot, int]] = {}  # with the prompt's bytes
+        self._ended: SimpleQueue[Future[Result]] = SimpleQueue()
 
     def answer(self, items: Iterable[Item | InputError]) -> list[Outcome]:
-        works = [_Work(item) for item in items]
         try:
-            loaded = map_ahead(self._load, works, SIDE_BY_SIDE)
-            jobs = ((work, index) for work in loaded for index in range(len(work.jobs)))
-            for group in self._groups(map_ahead(self._encode, jobs, ENCODERS)):
-                self._submit(group)
-            wait(self._queued)
-            return [self._attempt(self._finish, work) for work in works]
+            opened = map_ahead(self._open, enumerate(items), SIDE_BY_SIDE)
+            while True:
+                for group in self._groups(map_ahead(self._encode, self._jobs(opened), ENCODERS)):
+                    self._submit(group)
+                while self._queued and not self._agenda:
+                    self._collect()
+                self._finish()
+                if not self._agenda:
+                    return [self._outcomes[number] for number in range(len(self._outcomes))]
         finally:
             self.budget.deadline = 0  # after an interrupt, this is what frees the engine
 
-    def _attempt(self, step: Callable[..., T], *arguments: Any) -> T | MMHandlersError:
-        try:
-            return step(*arguments)
-        except Exception as error:
-            return detached(error)
+    def _open(self, numbered: tuple[int, Item | InputError]) -> Branch | None:
+        """Load an item's media, and run the task up to its first round."""
+        (number, item), began = numbered, time.perf_counter()
+        loaded = _attempt(self._load, item) if isinstance(item, Item) else item
+        if isinstance(loaded, MMHandlersError):
+            self._outcomes[number] = loaded
+            return None
+        branch = Branch(_reply_to(loaded, self.task), (number,))
+        branch.advance(self.task, self._time_is_up)
+        self._works[number] = work = _Work(loaded, time.perf_counter() - began)
+        if self.on_text and type(self.task).run is Task.run:
+            work.progress = Progress(partial(self.on_text, loaded), branch.size)
+        return branch
 
-    def _check_time(self) -> None:
-        try:
-            self.budget.check_time()
-        except LimitError as error:
-            raise DeadlineError(f"Out of time: {error}") from None
-
-    def _load(self, work: _Work) -> _Work:
-        began = time.perf_counter()
-        if isinstance(work.item, Item):
-            prepared = self._attempt(self._prepare, work.item)
-            work.item, work.jobs = (prepared, []) if isinstance(prepared, MMHandlersError) else prepared
-        if self.on_text and isinstance(work.item, Item):
-            work.progress = Progress(partial(self.on_text, work.item), len(work.jobs))
-        work.media_seconds += time.perf_counter() - began
-        return work
-
-    def _prepare(self, item: Item) -> tuple[Item, list[Job]]:
+    def _load(self, item: Item) -> Item:
         self._check_time()
         loader = Loader(self.task.model.intake, self.budget)
         messages = loader.load(item.messages)
-        item = replace(item, messages=messages, warnings=(*item.warnings, *loader.warnings))
-        return item, list(self.task.prepare(item))
+        return replace(item, messages=messages, warnings=(*item.warnings, *loader.warnings))
 
-    def _encode(self, job: tuple[_Work, int]) -> tuple[_Work, int, Prompt | MMHandlersError]:
-        work, index = job
-        began = time.perf_counter()
-        prompt = self._attempt(self._check_time) or on_a_passing_thread(
-            self._attempt, self.engine.encode, work.jobs[index]
-        )
+    def _jobs(self, opened: Iterator[Branch | None]) -> Iterator[tuple[Slot, AnyJob]]:
+        """Yield jobs until all others must wait for results. A new item is taken up last of all."""
+        while True:
+            while not self._ended.empty():
+                self._collect()
+            self._finish()
+            if self._agenda:
+                yield from filter(None, [self._agenda.take()])
+            elif branch := next(filter(None, opened), None):
+                self._agenda.follow(branch)
+            else:
+                return
+
+    def _encode(self, asked: tuple[Slot, AnyJob]) -> tuple[Slot, Prompt | MMHandlersError]:
+        (slot, job), began = asked, time.perf_counter()
+        prompt = self._time_is_up() or on_a_passing_thread(_attempt, self.engine.encode, job)
         if isinstance(prompt, LimitError):  # a decoder that ran out of time says so in its own way
-            prompt = self._attempt(self._check_time) or prompt
-        work.media_seconds += time.perf_counter() - began
-        return work, index, prompt
+            prompt = self._time_is_up() or prompt
+        self._works[slot.path[0]].media_seconds += time.perf_counter() - began
+        return slot, prompt
 
     def _groups(
-        self, encoded: Iterable[tuple[_Work, int, Prompt | MMHandlersError]]
-    ) -> Iterator[list[tuple[_Work, int, Prompt]]]:
-        """Prompts reach the engine a batch at a time, or it would start on the first one alone."""
+        self, encoded: Iterable[tuple[Slot, Prompt | MMHandlersError]]
+    ) -> Iterator[list[tuple[Slot, Prompt]]]:
+        """Gather prompts into batches, or the engine would start on the first one alone."""
         group, size = [], 0
-        for work, index, prompt in encoded:
+        for slot, prompt in encoded:
             if isinstance(prompt, MMHandlersError):
-                work.results[index] = prompt
+                self._agenda.deliver(slot, prompt)
                 continue
-            if work.progress:
-                prompt = replace(prompt, on_text=partial(work.progress.wrote, index))
-            group.append((work, index, prompt))
+            group.append((slot, self._watched(slot, prompt)))
             size += prompt.nbytes
             if len(group) >= self.engine.batch_size or size >= self.engine.group_bytes:
                 yield group
@@ -138,62 +147,72 @@ class Run:
         if group:
             yield group
 
-    def _submit(self, group: list[tuple[_Work, int, Prompt]]) -> None:
-        """Returns when there is room for another group, which is then prepared while this one runs."""
-        futures = self.engine.submit([prompt for _, _, prompt in group], self._check_time)
-        for (work, index, prompt), future in zip(group, futures, strict=True):
-            work.results[index] = future
-            self._queued[future] = prompt.nbytes
-            if work.progress:
-                future.add_done_callback(partial(work.progress.ended, index))
+    def _watched(self, slot: Slot, prompt: Prompt) -> Prompt:
+        if not (tell := self.on_text):
+            return prompt
+        work = self._works[slot.path[0]]
+        if work.progress:
+            return replace(prompt, on_text=partial(work.progress.wrote, slot.place))
+        return replace(prompt, on_text=lambda _: tell(work.item, 0, ""))
+
+    def _submit(self, group: list[tuple[Slot, Prompt]]) -> None:
+        """Queue a group, and return when there is room for another, which is prepared while this one runs."""
+        futures = self.engine.submit([prompt for _, prompt in group], self._check_time)
+        for (slot, prompt), future in zip(group, futures, strict=True):
+            self._queued[future] = slot, prompt.nbytes
+            if progress := self._works[slot.path[0]].progress:
+                future.add_done_callback(partial(progress.ended, slot.place))
+            future.add_done_callback(self._ended.put)
         group.clear()
         while (
             len(self._queued) > self.engine.batch_size
-            or sum(self._queued.values()) > self.engine.queued_bytes
+            or sum(size for _, size in self._queued.values()) > self.engine.queued_bytes
         ):
-            for future in wait(self._queued, return_when=FIRST_COMPLETED).done:
-                del self._queued[future]
+            self._collect()
 
-    def _finish(self, work: _Work) -> dict[str, Any]:
-        item = work.item
-        if isinstance(item, MMHandlersError):
-            raise item
-        outcomes: list[Any] = [_outcome(work.results[index]) for index in range(len(work.jobs))]
-        results = [outcome for outcome in outcomes if isinstance(outcome, Result)]
-        if len(results) < len(outcomes) and not (results and self.task.keeps_partial_results):
-            raise next(outcome for outcome in outcomes if not isinstance(outcome, Result))
-        reply = dict(self.task.finish(item, outcomes))
-        warnings = [
-            *item.warnings,
-            *reply.pop("warnings", ()),
-            *(text for each in results for text in each.warnings),
-        ]
-        if item.options.details:
-            timings = {
-                "media_seconds": work.media_seconds,
-                "total_seconds": time.perf_counter() - self.started,
-            }
-            details = _describe(results) | {
-                "timings": {name: round(value, 4) for name, value in timings.items()}
-            }
-            reply |= {name: value for name, value in details.items() if name not in reply}
-        return reply | ({"warnings": list(dict.fromkeys(warnings))} if warnings else {})
+    def _collect(self) -> None:
+        """Wait for one job to end, and hand its outcome to the task."""
+        future = self._ended.get()
+        self._agenda.deliver(self._queued.pop(future)[0], future.exception() or future.result())
+
+    def _finish(self) -> None:
+        """Make the outcome of each item that has ended, and let go of its media."""
+        while self._agenda.ended:
+            branch = self._agenda.ended.pop()
+            work, outcome = self._works.pop(branch.path[0]), branch.returned
+            if not isinstance(outcome, MMHandlersError):
+                total = time.perf_counter() - self.started
+                timings = {"media_seconds": work.media_seconds, "total_seconds": total}
+                step = partial(with_details, outcome, work.item, branch.results, timings)
+                outcome = _attempt(step, blamed=culprit(self.task))
+            self._outcomes[branch.path[0]] = outcome
 
 
-def _outcome(pending: Future[Result] | MMHandlersError) -> Result | BaseException:
-    return pending.exception() or pending.result() if isinstance(pending, Future) else pending
+def _reply_to(item: Item, task: Task) -> Rounds:
+    rounds = task.run(item)
+    if not isinstance(rounds, Generator):
+        raise InferenceError(f"{culprit(task)} has a `run` that never yields. It should yield lists of jobs.")
+    reply = yield from rounds
+    if not isinstance(reply, Mapping):
+        raise InferenceError(f"{culprit(task)} replied with {type(reply).__name__}, not a dictionary.")
+    return reply
 
 
-def _describe(results: list[Result]) -> dict[str, Any]:
-    generations = [result for result in results if isinstance(result, Generation)]
-    given: dict[str, list[Any]] = {}
-    for result in results:
-        for name, values in result.given.items():
-            if values:
-                given.setdefault(name, []).extend(values)
-    usage = {
-        "prompt_tokens": sum(result.prompt_tokens for result in results),
-        "completion_tokens": sum(result.completion_tokens for result in generations),
-    }
-    reason = next((each.finish_reason for each in generations if each.finish_reason != "stop"), "stop")
-    return {**({"finish_reason": reason} if generations else {}), "usage": usage, "given": given}
+def _attempt(step: Callable[..., T], *arguments: Any, blamed: str = "The model") -> T | MMHandlersError:
+    try:
+        return step(*arguments)
+    except Exception as error:
+        return detached(error, blamed)
+
+
+def _time_is_up(budget: Budget) -> DeadlineError | None:
+    try:
+        budget.check_time()
+    except LimitError as error:
+        return DeadlineError(f"Out of time: {error}")
+    return None
+
+
+def _check_time(budget: Budget) -> None:
+    if error := _time_is_up(budget):
+        raise error

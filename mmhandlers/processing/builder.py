@@ -19,6 +19,7 @@ Inputs = dict[str, Any]  # a processor's output; every tensor's first axis can b
 ANSWER_SHARE = 4  # media leave room for the answer, up to a quarter of the context
 TEXT_SLICE = 50_000  # characters
 TRANSFORMERS_TOP_K = 50  # what generate() uses when a config samples and names no top_k
+GREEDY_TOP_P = 0.001  # the likeliest token alone reaches this
 
 
 @dataclass(frozen=True)
@@ -113,14 +114,14 @@ class PromptBuilder(ABC):
     def _with_defaults(self, asked: Sampling) -> Sampling:
         config = self.defaults
         penalty = asked.repetition_penalty or config.repetition_penalty or 1.0
-        asks_to_sample = (asked.top_p or 1) < 1 or (asked.top_k or 0) > 0
+        asks_to_sample = asked.do_sample or (asked.top_p or 1) < 1 or (asked.top_k or 0) > 0
+        temperature, top_p = _first(config.temperature, 1.0), _first(config.top_p, 1.0)
         # Qwen2-VL ships top_k=1, and Qwen2.5-VL a temperature near 0, which would mute a caller's options.
-        if config.do_sample and config.top_k != 1 and _first(config.temperature, 1.0) > COLDEST:
-            usual = (
-                _first(config.temperature, 1.0),
-                _first(config.top_p, 1.0),
-                _first(config.top_k, TRANSFORMERS_TOP_K),
-            )
+        is_greedy = config.top_k == 1 or temperature <= COLDEST or top_p <= GREEDY_TOP_P
+        if config.do_sample and not is_greedy:
+            usual = (temperature, top_p, _first(config.top_k, TRANSFORMERS_TOP_K))
+        elif asked.do_sample and not is_greedy:
+            usual = (temperature, 1.0, 0)
         else:
             usual = (1.0 if asks_to_sample else 0.0, 1.0, 0)
         return replace(

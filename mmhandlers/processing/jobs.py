@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from mmhandlers.media.parts import Messages
+from mmhandlers.media.parts import Audio, Messages, Picture
 
 COLDEST = 1e-5  # below this, dividing by the temperature overflows, and sampling is greedy anyway
 FinishReason = Literal["stop", "length", "repetition"]
@@ -25,6 +25,7 @@ class Sampling:
     stop: tuple[str, ...] = ()
     schema: Mapping[str, Any] | None = None  # a JSON Schema that the answer must follow
     stop_loops: bool = False  # end an answer that has fallen into repeating itself
+    do_sample: bool = False  # with no temperature, sample even if the model's config would not
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,15 @@ class Embed:
 
     messages: Messages
     truncate: bool = False  # shorten text that does not fit, in place of refusing it
+
+
+@dataclass(frozen=True)
+class Predict:
+    """Run one of the task's helper models on a picture or a recording."""
+
+    helper: str  # a key of `helper_models`
+    medium: Picture | Audio
+    outputs: tuple[str, ...] = ("logits",)  # only these are copied from the device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,4 +74,11 @@ class Embedding(Result):
     vector: np.ndarray  # float32, not yet normalised
 
 
-Job = Generate | Embed
+@dataclass(frozen=True, kw_only=True)
+class Prediction(Result):
+    outputs: Mapping[str, np.ndarray]  # without the batch's axis
+    labels: Mapping[int, str]  # the model's id2label
+
+
+Job = Generate | Embed  # for the main model
+AnyJob = Job | Predict

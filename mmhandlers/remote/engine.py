@@ -8,9 +8,11 @@ from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import closing, suppress
 from typing import Any
 
+from mmhandlers.engine.engine import DeviceThread
 from mmhandlers.errors import CLOSED, InferenceError, MMHandlersError, own_error
+from mmhandlers.network.predictor import HelperPrompt
 from mmhandlers.processing.builder import Prompt, PromptBuilder
-from mmhandlers.processing.jobs import Generation, Result, Sampling
+from mmhandlers.processing.jobs import AnyJob, Generation, Predict, Result, Sampling
 from mmhandlers.remote.answer import Answer
 from mmhandlers.remote.client import Client, TooLong
 from mmhandlers.settings import MB, Settings
@@ -53,40 +55,62 @@ class _Call:
 
 class RemoteEngine:
     queued_bytes, group_bytes = 1_000 * MB, 500 * MB
-    failure: str | None = None  # why it will never answer again
+    helpers: DeviceThread | None = None  # a task's helper models run here, not on the backend
 
     def __init__(self, builder: PromptBuilder, client: Client, served_name: str, settings: Settings) -> None:
-        self.builder, self.encode = builder, builder.encode
+        self.builder = builder
         self.client = client
         self.served_name = served_name
         self.batch_size = settings.batch_size
+        self._is_closed = False
         self._calls: list[_Call] = []
         self._lock = threading.Lock()
         self._threads = ThreadPoolExecutor(MOST_CONNECTIONS, thread_name_prefix="mmhandlers-backend")
 
+    @property
+    def failure(self) -> str | None:
+        """Say why it will never answer again."""
+        return CLOSED if self._is_closed else self.helpers.failure if self.helpers else None
+
+    def encode(self, job: AnyJob) -> Prompt:
+        if not isinstance(job, Predict):
+            return self.builder.encode(job)
+        assert self.helpers
+        return self.helpers.predictors[job.helper].encode(job)
+
     def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]:
         """Send prompts, from any thread. A future ends with a result or one of our errors."""
-        calls = [_Call(check_wanted) for _ in prompts]
+        local = [prompt for prompt in prompts if isinstance(prompt, HelperPrompt)]
+        predicted = iter(self.helpers.submit(local, check_wanted) if self.helpers else ())
+        return [
+            next(predicted) if isinstance(prompt, HelperPrompt) else self._send(prompt, check_wanted)
+            for prompt in prompts
+        ]
+
+    def _send(self, prompt: Prompt, check_wanted: Callable[[], None]) -> Future[Result]:
+        call = _Call(check_wanted)
         with self._lock:
             if self.failure:
-                raise InferenceError(self.failure)
-            if calls and not self._calls:
+                call.end(InferenceError(self.failure))
+                return call.future
+            if not self._calls:
                 threading.Thread(target=self._watch, name="mmhandlers-backend-watch", daemon=True).start()
-            self._calls += calls
-            for call, prompt in zip(calls, prompts, strict=True):
-                self._threads.submit(self._run, call, prompt)
-        return [call.future for call in calls]
+            self._calls.append(call)
+            self._threads.submit(self._run, call, prompt)
+        return call.future
 
     def close(self) -> None:
         """End the threads. What is still running fails."""
         with self._lock:
-            self.failure, calls = CLOSED, list(self._calls)
+            self._is_closed, calls = True, list(self._calls)
         for call in calls:
             call.abort(InferenceError(CLOSED))
         self._threads.shutdown(wait=False, cancel_futures=True)
+        if self.helpers:
+            self.helpers.close()
 
     def _watch(self) -> None:
-        """Runs for as long as there are calls."""
+        """End the calls that nobody waits for, for as long as there are calls."""
         while True:
             time.sleep(WATCH_SECONDS)
             with self._lock:
@@ -122,7 +146,7 @@ class RemoteEngine:
         return answer.result()
 
     def _controls(self, sampling: Sampling) -> dict[str, Any]:
-        """Every option is spelled out, so that the backend's own defaults play no part."""
+        """Spell out every option, so that the backend's own defaults play no part."""
         controls = {
             "model": self.served_name,
             "stream": True,

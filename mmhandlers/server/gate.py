@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from mmhandlers.errors import StartupError
@@ -20,7 +20,7 @@ from mmhandlers.server.bodies import Body, receive_body
 from mmhandlers.server.monitoring import Metrics, report_status
 from mmhandlers.server.refusals import GONE, Refusal, error_response
 from mmhandlers.service import Service
-from mmhandlers.tasks.base import raised
+from mmhandlers.tasks.base import blaming, raised
 
 T = TypeVar("T")
 
@@ -104,6 +104,12 @@ class Call:
         reply = raised(self.service.answer(request, self.budget, on_text)[0])
         self.gate.metrics.count_tokens(reply["usage"])
         return reply
+
+    def respond(self, body: Any, budget: Budget) -> Response:
+        """Answer one of the handler's own requests. It blocks, so it belongs in `run`."""
+        reply = self.service.reply(body, budget)
+        with blaming(self.service.task):  # its reply may hold what JSON cannot
+            return JSONResponse(reply)
 
     async def watch(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":

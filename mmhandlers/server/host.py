@@ -4,7 +4,7 @@ import re
 from typing import Any
 from urllib.parse import parse_qs
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from mmhandlers.errors import InputError
 from mmhandlers.media.parts import naming
@@ -30,7 +30,7 @@ def _predict(call: Call) -> Response:
     except UnicodeDecodeError:
         raise InputError("The query string is not UTF-8. Encode it so, or send the text as JSON.") from None
     body = _read(call.body, hears=call.service.task.dialect.bare == "audio")
-    return JSONResponse(call.service.reply(_with_parameters(body, _fields(query)), call.budget))
+    return call.respond(_with_parameters(body, _fields(query)), call.budget)
 
 
 def _read(body: Body, hears: bool) -> Any:

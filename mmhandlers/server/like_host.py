@@ -4,7 +4,7 @@ import io
 from typing import Any
 
 from PIL import Image
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from mmhandlers.errors import InputError, own_error
 from mmhandlers.media.budget import Budget
@@ -44,7 +44,7 @@ def _predict(call: Call) -> Response:
         if not isinstance(body, dict):
             raise InputError("The host takes a query string only with a body that is an object.")
         body["parameters"] = {name: _typed(text) for name, text in call.request.query_params.items()}
-    return JSONResponse(call.service.reply(body, budget))
+    return call.respond(body, budget)
 
 
 def _read(content_type: str | None, data: bytes, budget: Budget) -> Any:

@@ -3,7 +3,7 @@
 from mmhandlers.media.parts import Audio, Message, Picture, Text, Video, parts_of, replace_parts
 from mmhandlers.payload.options import GenerationOptions, Options
 from mmhandlers.payload.request import Item
-from mmhandlers.processing.jobs import Embed, Embedding, Generate, Generation, Sampling
+from mmhandlers.processing.jobs import Embed, Embedding, Generate, Generation, Predict, Prediction, Sampling
 from mmhandlers.tasks.base import Task, sampling_from
 
 __all__ = [
@@ -17,6 +17,8 @@ __all__ = [
     "Message",
     "Options",
     "Picture",
+    "Predict",
+    "Prediction",
     "Sampling",
     "Task",
     "Text",

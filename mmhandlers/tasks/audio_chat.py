@@ -11,6 +11,7 @@ from mmhandlers.payload.options import GenerationOptions, NonNegative, Positive,
 from mmhandlers.payload.request import Dialect, Item, Request
 from mmhandlers.processing.jobs import Generate, Generation
 from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from, with_system
+from mmhandlers.tasks.progress import Joining
 
 PROMPT = "Analyze this music audio."
 MAX_NEW_TOKENS = 384
@@ -84,8 +85,9 @@ class AudioTask(Task):
 
     def finish(self, item: Item[AudioOptions], results: Sequence[Generation]) -> dict[str, Any]:
         options, transcribes = item.options, self.model.only_transcribes
-        texts = [result.text.strip() for result in results]
-        reply: dict[str, Any] = {"generated_text": (" " if transcribes else "\n\n").join(filter(None, texts))}
+        joining = self._joining(item)
+        texts = [joining.tidy(result.text) for result in results]
+        reply: dict[str, Any] = {"generated_text": joining.join(texts)}
         if item.form.startswith("bare"):
             reply["text"] = reply["generated_text"]
         if options.segments or len(results) > 1:
@@ -100,6 +102,9 @@ class AudioTask(Task):
                 "The recording does not fit the model's context, so each window was answered alone."
             ]
         return reply
+
+    def _joining(self, item: Item[AudioOptions]) -> Joining:
+        return Joining(str.strip, " " if self.model.only_transcribes else "\n\n", skips_empty=True)
 
     def reply(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
         if not request.is_batch and isinstance(outcomes[0], NoAudio):

@@ -1,24 +1,27 @@
 """What every task is."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from abc import ABC
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
-from mmhandlers.errors import InputError, MMHandlersError
+from mmhandlers.errors import InputError, MMHandlersError, detached
 from mmhandlers.media.parts import Message, Messages, Text
 from mmhandlers.models.family import ModelKind
 from mmhandlers.payload.options import GenerationOptions, Options
 from mmhandlers.payload.request import Dialect, Item, Request
-from mmhandlers.processing.jobs import Job, Sampling
+from mmhandlers.processing.jobs import AnyJob, Sampling
 from mmhandlers.settings import Settings
+from mmhandlers.tasks.progress import Joining
 
 Outcome = dict[str, Any] | MMHandlersError
+Rounds = Generator[Iterable["AnyJob | Rounds"], Any, Any]
 
 
-class Task(ABC):
+class Task(ABC):  # noqa: B024 (which methods are needed depends on the task)
     """Turns an item into jobs, and their results into a reply. It never calls the model.
 
-    `prepare` and `finish` may run on several threads at once, so they keep no state.
+    A task gives `run`, or `prepare` and `finish`. Items run on several threads at once, so it keeps no state.
     """
 
     name: ClassVar[str] = "custom"
@@ -26,26 +29,61 @@ class Task(ABC):
     default_model: ClassVar[str | None] = None
     options: ClassVar[type[Options]] = GenerationOptions
     prefers_float16: ClassVar[bool] = False  # on a GPU, over bfloat16
-    keeps_partial_results: ClassVar[bool] = False  # `finish` gets a failed job's error in its result's place
+    keeps_partial_results: ClassVar[bool] = False  # a failed job's error takes its result's place
+    helper_models: ClassVar[Mapping[str, str]] = {}  # for Predict: a name, and its folder or repo on the Hub
     dialect: ClassVar[Dialect] = Dialect()
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self.model = model  # its prompt builder
         self.settings = settings
 
-    @abstractmethod
-    def prepare(self, item: Item) -> Iterable[Job]:
-        """The jobs that answer one item. Raise InputError for an item that cannot be answered."""
+    def run(self, item: Item) -> Rounds:
+        """Answer one item: yield a list of jobs, get their results in order, and so on; return the reply.
 
-    @abstractmethod
+        A list may also hold generators like this one. They run side by side, and give what they return.
+        """
+        results = yield list(self.prepare(item))
+        return dict(self.finish(item, results))
+
+    def prepare(self, item: Item) -> Iterable[AnyJob]:
+        """List the jobs that answer one item. Raise InputError for an item that cannot be answered."""
+        raise NotImplementedError
+
     def finish(self, item: Item, results: Sequence[Any]) -> Mapping[str, Any]:
-        """The item's reply, from its jobs' results in order. `details` and `warnings` are added to it."""
+        """Make the item's reply from its jobs' results in order. `details` and `warnings` are added to it."""
+        raise NotImplementedError
+
+    def _joining(self, item: Item) -> Joining | None:
+        """Say how this class's `finish` joins its jobs' texts, so that they can be streamed."""
+        return None
 
     def reply(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
         """The whole reply: a list for a batch, with errors in place; else one object, or its error raised."""
         if request.is_batch:
             return [in_band(outcome) for outcome in outcomes]
         return raised(outcomes[0])
+
+
+def joining_for(task: Task, item: Item) -> Joining | None:
+    """Find how the reply's text is made. None after a `run` or `finish` that its `_joining` does not know."""
+    kind = type(task)
+    author: Any = next(each for each in kind.__mro__ if "_joining" in vars(each))
+    return task._joining(item) if kind.run is Task.run and kind.finish is author.finish else None
+
+
+def culprit(task: Task) -> str:
+    return f"The task {task.name}"
+
+
+@contextmanager
+def blaming(task: Task) -> Iterator[None]:
+    """Report a bug in what runs here as the task's, not the model's."""
+    try:
+        yield
+    except MMHandlersError:
+        raise
+    except Exception as error:
+        raise detached(error, culprit(task)) from None
 
 
 def in_band(outcome: Outcome) -> dict[str, Any]:
@@ -59,7 +97,7 @@ def raised(outcome: Outcome) -> dict[str, Any]:
 
 
 def listed_if_bare(request: Request, reply: Any) -> Any:
-    """InferenceClient sends a lone image as `inputs`, and wants a list of one back."""
+    """Wrap the reply to a lone image in a list, as InferenceClient wants it."""
     item = request.items[0]
     return (
         [reply] if not request.is_batch and isinstance(item, Item) and item.form.startswith("bare") else reply
@@ -84,7 +122,7 @@ def sampling_from(
     elif options.temperature is not None:
         temperature = options.temperature
     elif options.do_sample and not temperature:
-        temperature = 1.0
+        temperature = None
     return Sampling(
         max_new_tokens=options.max_new_tokens or max_new_tokens,
         temperature=temperature,
@@ -94,6 +132,7 @@ def sampling_from(
         seed=options.seed,
         stop=options.stop,
         schema=schema,
+        do_sample=bool(options.do_sample),
     )
 
 

@@ -9,6 +9,7 @@ from mmhandlers.payload.options import GenerationOptions
 from mmhandlers.payload.request import Dialect, Item, Request
 from mmhandlers.processing.jobs import Generate, Generation
 from mmhandlers.tasks.base import Outcome, Task, listed_if_bare, sampling_from, with_system
+from mmhandlers.tasks.progress import Joining
 
 MAX_NEW_TOKENS = 128
 CAPTION_PROMPT = "Describe this {}."
@@ -36,6 +37,9 @@ class ChatTask(Task):
         if item.form == "bare_question":
             return {"answer": text}
         return {"generated_text": text} if item.form == "bare" else {"output": [text]}
+
+    def _joining(self, item: Item[GenerationOptions]) -> Joining:
+        return Joining(most=1)
 
     def reply(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
         return listed_if_bare(request, super().reply(request, outcomes))

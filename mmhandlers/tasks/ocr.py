@@ -23,6 +23,7 @@ from mmhandlers.payload.request import Dialect, Item, Request
 from mmhandlers.processing.jobs import Generate, Generation
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from, with_system
+from mmhandlers.tasks.progress import Joining
 
 MAX_NEW_TOKENS = 8192
 
@@ -95,7 +96,7 @@ class OcrTask(Task):
             pages.append(page)
             warnings += [warning] if warning else []
         reply: dict[str, Any] = {
-            "generated_text": "\n\n".join(page["text"] for page in pages if "error" not in page)
+            "generated_text": self._joining(item).join(page["text"] for page in pages if "error" not in page)
         }
         if len(pictures) > 1 or pictures[0].page:
             reply["pages"] = pages
@@ -125,6 +126,14 @@ class OcrTask(Task):
             "text": text,
             "finish_reason": result.finish_reason,
         }, None if is_whole else warning
+
+    def _joining(self, item: Item[OcrOptions]) -> Joining:
+        if item.options.json_schema:
+            return Joining(most=1)
+        if item.options.markdown and (to_markdown := self.model.reader.to_markdown):
+            return Joining(lambda text: to_markdown(text)[0], is_live=False)
+        # A page that fails half way is left out of a document, so pages are sent whole.
+        return Joining(is_live=len(parts_of(item.messages, Picture)) == 1)
 
     def reply(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
         """Always a list, with bad input reported inside it."""

@@ -1,10 +1,30 @@
 """The text of an item that is still being answered."""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from dataclasses import dataclass
 
 from mmhandlers.processing.jobs import Generation, Result
+
+
+@dataclass(frozen=True)
+class Joining:
+    """How a task makes one text of its jobs' texts."""
+
+    tidy: Callable[[str], str] = str
+    separator: str = "\n\n"
+    skips_empty: bool = False
+    is_live: bool = True  # the start of a job's text, tidied, is sure to be in the reply
+    most: int | None = None  # how many jobs count
+
+    def join(self, tidied: Iterable[str]) -> str:
+        texts = list(tidied)[: self.most]
+        return self.separator.join(filter(None, texts) if self.skips_empty else texts)
+
+    def certain(self, ended: list[str], current: str) -> str:
+        """Give the start of the reply's text, while one job still writes. `ended` is already tidy."""
+        return self.join([*ended, self.tidy(current)] if self.is_live else ended)
 
 
 class Progress:

@@ -13,6 +13,7 @@ from mmhandlers.payload.request import Dialect, Item, Request
 from mmhandlers.processing.jobs import Generate, Generation
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Outcome, Task, listed_if_bare, sampling_from
+from mmhandlers.tasks.progress import Joining
 
 MAX_NEW_TOKENS = 128
 # The checkpoints were trained on exactly these words.
@@ -77,6 +78,9 @@ class ProjectorTask(Task):
             "checkpoint": self.model.checkpoint_name,
             "warnings": warnings,
         }
+
+    def _joining(self, item: Item[ProjectorOptions]) -> Joining:
+        return Joining(str.strip, most=1)
 
     def reply(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
         return listed_if_bare(request, super().reply(request, outcomes))

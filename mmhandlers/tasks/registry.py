@@ -2,10 +2,12 @@
 
 import inspect
 import sys
+from collections.abc import Mapping
 from importlib import metadata
 from pathlib import Path
 from pkgutil import resolve_name
 
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.errors import StartupError
 from mmhandlers.tasks.audio_chat import AudioTask
 from mmhandlers.tasks.base import Task
@@ -27,26 +29,52 @@ def task_names() -> str:
 def find_task(name: str, folder: Path | None) -> type[Task]:
     if _plain(name) in BUILT_IN:
         return BUILT_IN[_plain(name)]
-    target = name if ":" in name else _installed().get(_plain(name))
+    target = target_of(name)
     if target is None:
         raise StartupError(
             f"Unknown TASK '{name}'. Use one of {task_names()}, or module:Class for a task of your own."
         )
-    beside = str((folder or Path()).absolute())
-    if ":" in name and beside not in sys.path:
-        sys.path.append(beside)
+    if ":" in name:
+        for place in filter(None, (folder, Path())):
+            search_in(place)
     try:
         task = resolve_name(target)
     except Exception as error:
         raise StartupError(
             f"Could not import the task '{target}' ({type(error).__name__}: {error}). "
-            "Its file belongs beside handler.py."
+            "Its file belongs beside handler.py, or in the current folder."
         ) from error
-    if not (isinstance(task, type) and issubclass(task, Task)) or inspect.isabstract(task):
+    if not (isinstance(task, type) and issubclass(task, Task) and _is_whole(task)):
         raise StartupError(
-            f"'{target}' should be a subclass of mmhandlers.tasks.Task, with prepare and finish."
+            f"'{target}' should be a subclass of mmhandlers.tasks.Task, with prepare and finish, or with run."
         )
     return task
+
+
+def target_of(name: str) -> str | None:
+    """Give the module:Class of a task that is not one of ours."""
+    if _plain(name) in BUILT_IN:
+        return None
+    return name if ":" in name else _installed().get(_plain(name))
+
+
+def search_in(folder: Path) -> None:
+    """Let a task's modules be imported from a folder. They never hide an installed package."""
+    if (place := str(folder.absolute())) not in sys.path:
+        sys.path.append(place)
+
+
+def helper_files(task: type[Task], folder: Path | None) -> dict[str, ModelFiles]:
+    """Find a task's helper models: inside the model's folder, at any other path, or on the Hub."""
+    named = task.helper_models
+    if not isinstance(named, Mapping) or not all(each and isinstance(each, str) for each in named.values()):
+        raise StartupError(f"helper_models of the task {task.name} should be like {{'name': 'org/model'}}.")
+    return {name: ModelFiles(str(folder or "")).beside(source) for name, source in named.items()}
+
+
+def _is_whole(task: type[Task]) -> bool:
+    has_steps = task.prepare is not Task.prepare and task.finish is not Task.finish
+    return (has_steps or task.run is not Task.run) and not inspect.isabstract(task)
 
 
 def _installed() -> dict[str, str]:

@@ -3,9 +3,9 @@ import json
 import jsonschema
 import pytest
 
-from mmhandlers import InputError
+from mmhandlers import EndpointHandler, InputError
 from tests import recipes
-from tests.inputs import content_of, one_request, user
+from tests.inputs import content_of, one_request, picture, user
 from tests.spy import text_for
 
 GENERATING = ["qwen2_vl", "glm_ocr", "qwen2_audio", "projector", "gemma4"]
@@ -117,3 +117,25 @@ def test_a_neutral_top_p_does_not_ask_to_sample_and_a_frozen_config_does_not_mut
 
     assert len(texts("qwen2_vl", 1)) == 1
     assert len(texts("qwen2_5_vl", 0.95)) == 3
+
+
+@pytest.mark.parametrize(
+    ("config", "same_as"),
+    [
+        ({"do_sample": True, "temperature": 3.0, "top_k": 5}, {"temperature": 3.0}),
+        ({"do_sample": False, "temperature": 3.0}, {"temperature": 3.0}),
+        ({"do_sample": True, "temperature": 3.0, "top_k": 1}, {"temperature": 1.0}),
+        ({"do_sample": True, "temperature": 3.0, "top_p": 0.0001}, {"temperature": 1.0}),
+        ({"do_sample": True, "temperature": 1e-6}, {"temperature": 1.0}),
+    ],
+)
+def test_do_sample_alone_takes_the_models_temperature_unless_that_is_greedy(tiny_copy, config, same_as):
+    path = tiny_copy("glm_ocr") / "generation_config.json"
+    path.write_text(json.dumps({"eos_token_id": json.loads(path.read_text())["eos_token_id"], **config}))
+    with EndpointHandler(path.parent, fast_path=False) as ocr:
+
+        def say(**options):
+            return content_of(ocr({"image": picture(), "seed": 1, **options}))
+
+        assert say(do_sample=True) == say(**same_as) != say()
+        assert say(temperature=1) != say(temperature=3)

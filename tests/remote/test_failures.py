@@ -8,8 +8,10 @@ from itertools import chain
 import pytest
 
 from mmhandlers import DeadlineError, EndpointHandler, InferenceError, InputError, StartupError
+from mmhandlers.errors import CLOSED
 from mmhandlers.media.budget import Budget
 from tests.inputs import b64, document, picture, user
+from tests.pipeline.scripted import NAME, ask, script
 from tests.remote.stand_in import PATIENCE, STALL, event, pieces, refuses, says, stand_in
 
 HELLO = {"messages": [user("Hello")]}
@@ -168,3 +170,19 @@ def test_an_event_too_long_to_read_is_not_skipped(front, backend, monkeypatch):
     backend.script = says("a", "b" * 2000, "c")
     with pytest.raises(InferenceError, match="broke off"):
         chat(HELLO)
+
+
+def test_work_that_arrives_after_closing_fails_as_it_does_locally(weightless, backend, monkeypatch):
+    def run(item):
+        handler.close()
+        try:
+            yield [ask("Hi")]
+        except InferenceError as error:
+            thrown.append(str(error))
+        return {}
+
+    script(monkeypatch, run)
+    handler, thrown = EndpointHandler(weightless("qwen2_vl"), task=NAME, backend_url=backend.url), []
+    with pytest.raises(InferenceError, match="has been closed"):
+        handler({"prompt": "Hi"})
+    assert thrown == [CLOSED]

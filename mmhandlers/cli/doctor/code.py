@@ -7,9 +7,9 @@ from pathlib import Path
 from mmhandlers.cli.doctor.report import Report
 from mmhandlers.cli.pack.manifest import read_manifest
 from mmhandlers.cli.pack.originals import HANDLER
+from mmhandlers.cli.pack.own_task import HOST_PYTHON
 from mmhandlers.errors import StartupError
 
-HOST_PYTHON = (3, 11)
 INSTALL = re.compile(r"\b(pip3?|apt|apt-get|conda)\b.{0,80}\binstall\b", re.DOTALL)
 RUNS_COMMANDS = re.compile(r"(^|\.)(system|popen|Popen|run|call|check_call|check_output|main)$")
 
@@ -65,7 +65,8 @@ def _imports_us(node: ast.AST) -> bool:
 
 def _check_package(folder: Path) -> None:
     expected = read_manifest(folder) or ("mmhandlers/__init__.py", "mmhandlers/endpoint.py")
-    missing = [name for name in expected if name.endswith(".py") and not (folder / name).is_file()]
+    ours = (name for name in expected if name.startswith("mmhandlers/") and name.endswith(".py"))
+    missing = [name for name in ours if not (folder / name).is_file()]
     if missing:
         raise StartupError(
             f"{missing[0]} is missing, so {HANDLER} cannot be imported. Run `mmhandlers pack`."

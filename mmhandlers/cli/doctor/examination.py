@@ -12,6 +12,7 @@ from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.cli.doctor.code import check_code
 from mmhandlers.cli.doctor.memory import needed_gb, smallest_gpu, weights_gb
 from mmhandlers.cli.doctor.model import ModelCheck, Network
+from mmhandlers.cli.doctor.own_task import check_own_task
 from mmhandlers.cli.doctor.pins import check_pins
 from mmhandlers.cli.doctor.report import Report
 from mmhandlers.cli.doctor.trial import sample_request
@@ -51,6 +52,7 @@ def examine(folder: Path) -> Report:
         task, files = choose_as_the_host(folder, settings)
         report.notes.append(f"The task is {task.name}, on the weights of {files.source}.")
         needed = requirements_for(task, files, settings)
+        check_own_task(folder, task, settings, report)
         _refuse_substitute(folder, files, settings)
         networks = ModelCheck(folder, settings, report).networks(task, files)
         family = family_of(files, task.model_kind)

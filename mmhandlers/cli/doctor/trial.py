@@ -33,7 +33,7 @@ pathlib.Path("reply.json").write_text(json.dumps(EndpointHandler(sys.argv[1])(js
 
 
 def sample_request(task: type[Task], files: ModelFiles, settings: Settings) -> dict[str, Any]:
-    """Short enough to be printed in a curl line."""
+    """Make a request that is short enough to be printed in a curl line."""
     if task.model_kind == "embedding":
         ranks = is_reranker(files, settings.embedding_recipe)
         return {"inputs": {"query": "shoes", "documents": ["red shoes"]} if ranks else {"text": "red shoes"}}
@@ -59,7 +59,7 @@ def shortened(reply: Any) -> str:
 
 
 def try_handler(folder: Path, report: Report) -> None:
-    """In a process of its own, so that the folder's copy of the package runs, not this one."""
+    """Ask the handler in a process of its own, so that the folder's copy of the package runs."""
     hidden = set(local_variables()) - set(KEPT_VARIABLES)
     print("Loading the model...", file=sys.stderr)
     with TemporaryDirectory() as elsewhere:

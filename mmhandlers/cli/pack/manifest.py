@@ -19,12 +19,14 @@ def digest(content: bytes) -> str:
     return hashlib.sha256(split_own_lines(content)[0]).hexdigest()
 
 
-def manifest_of(files: Mapping[str, bytes]) -> bytes:
-    return json.dumps({"files": {name: digest(files[name]) for name in files}}, indent=1).encode() + b"\n"
+def manifest_of(files: Mapping[str, bytes], earlier: Mapping[str, str]) -> bytes:
+    """`earlier` holds the digests of what an earlier pack wrote, and this one leaves in place."""
+    digests = {**earlier, **{name: digest(files[name]) for name in files}}
+    return json.dumps({"files": dict(sorted(digests.items()))}, indent=1).encode() + b"\n"
 
 
 def read_manifest(folder: Path) -> dict[str, str]:
-    """With no readable record, every file counts as the user's."""
+    """Read the digests. With no readable record, every file counts as the user's."""
     try:
         return dict(json.loads((folder / MANIFEST).read_bytes())["files"])
     except (OSError, ValueError, KeyError, TypeError):

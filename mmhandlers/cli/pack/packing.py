@@ -17,11 +17,12 @@ from mmhandlers.cli.pack.manifest import (
 )
 from mmhandlers.cli.pack.needs import requirements_for
 from mmhandlers.cli.pack.originals import HANDLER, PACKAGE, REQUIREMENTS, package_files, top_file
+from mmhandlers.cli.pack.own_task import sources_of
 from mmhandlers.errors import InputError, StartupError
 from mmhandlers.processing.last_token import is_reranker
 from mmhandlers.settings import SETTINGS_FILE
 from mmhandlers.tasks.choice import UndecidedTask
-from mmhandlers.tasks.registry import BUILT_IN, task_names
+from mmhandlers.tasks.registry import BUILT_IN, search_in, task_names
 
 
 class InTheWay(InputError):
@@ -34,6 +35,7 @@ def pack(folder: Path, changes: Mapping[str, str], force: bool = False) -> dict[
         raise InputError(f"{folder} holds the source of mmhandlers itself. Name the model's folder.")
     values = _changed(stored_values(folder), changes)
     settings = settings_from(values)
+    own = _task_files(settings.task or "", folder)
     try:
         task, weights = choose_as_the_host(folder, settings)
     except UndecidedTask:
@@ -51,9 +53,22 @@ def pack(folder: Path, changes: Mapping[str, str], force: bool = False) -> dict[
     requirements = requirements_for(task, weights, settings).encode() + b"\n" + OWN_LINES
     if (folder / REQUIREMENTS).is_file():
         requirements += split_own_lines((folder / REQUIREMENTS).read_bytes())[1]
-    _install(folder, {HANDLER: top_file(HANDLER), REQUIREMENTS: requirements, **package_files()}, force)
+    _install(
+        folder, {HANDLER: top_file(HANDLER), REQUIREMENTS: requirements, **package_files(), **own}, force
+    )
     _write(folder / SETTINGS_FILE, json.dumps(values, indent=2).encode() + b"\n")
     return values
+
+
+def _task_files(task: str, folder: Path) -> dict[str, bytes]:
+    """Read the source of a module:Class in the current folder, which the host needs beside handler.py."""
+    here = Path.cwd()
+    files = sources_of(task, here).files if ":" in task and here != folder.resolve() else {}
+    if HANDLER in files:
+        raise InputError(f"The task's source may not be called {HANDLER}, which is the host's. Rename it.")
+    if files:
+        search_in(here)  # before the folder, which may hold an older copy
+    return files
 
 
 def _changed(stored: dict[str, Any], changes: Mapping[str, str]) -> dict[str, Any]:
@@ -66,7 +81,7 @@ def _changed(stored: dict[str, Any], changes: Mapping[str, str]) -> dict[str, An
 def _install(folder: Path, files: Mapping[str, bytes], force: bool) -> None:
     recorded = read_manifest(folder)
     # Taken from the disk, not from the record, which could name a path outside the folder.
-    paths = (folder / HANDLER, folder / REQUIREMENTS, *(folder / "mmhandlers").rglob("*"))
+    paths = (*(folder / name for name in files), *(folder / "mmhandlers").rglob("*"))
     found = {
         path.relative_to(folder).as_posix(): digest(path.read_bytes()) for path in paths if path.is_file()
     }
@@ -84,7 +99,9 @@ def _install(folder: Path, files: Mapping[str, bytes], force: bool) -> None:
     for name in found.keys() - files.keys():
         if found[name] == recorded.get(name):
             (folder / name).unlink()
-    for name, content in {**files, MANIFEST: manifest_of(files)}.items():
+    # A task's files stay when it is packed from elsewhere, and a later pack must still know them as its own.
+    kept = {name: recorded[name] for name in recorded.keys() - found.keys() if (folder / name).is_file()}
+    for name, content in {**files, MANIFEST: manifest_of(files, kept)}.items():
         _write(folder / name, content)
 
 

@@ -12,8 +12,9 @@ from mmhandlers.errors import InferenceError, detached
 from mmhandlers.payload.request import Item
 from mmhandlers.server.gate import Call
 from mmhandlers.server.monitoring import report_status
-from mmhandlers.server.openai.texts import joining_for, text_of
+from mmhandlers.server.openai.texts import text_of
 from mmhandlers.server.refusals import openai_error, status_of
+from mmhandlers.tasks.base import joining_for
 
 PING_SECONDS = 15  # proxies close a connection that stays silent
 Event = dict[str, Any] | None  # None is a ping
@@ -47,7 +48,7 @@ class Stream:
             self.reply.result()
 
     async def pieces(self) -> AsyncIterator[str]:
-        """An empty piece means that nothing has been certain for a while."""
+        """Yield text as it becomes certain, and an empty piece when nothing has for a while."""
         sent, ping_at = "", self._loop.time() + PING_SECONDS
         while not self.reply.done():
             with suppress(TimeoutError):
@@ -71,7 +72,7 @@ class Stream:
             return ""
         while len(self._ended) < len(self._texts) - 1:  # jobs are told in order
             self._ended.append(await asyncio.to_thread(joining.tidy, self._texts[len(self._ended)]))
-        return joining.join(self._ended, self._texts[len(self._ended)])
+        return joining.certain(self._ended, self._texts[len(self._ended)])
 
 
 def event_response(call: Call, events: AsyncIterator[Event], closing: str = "") -> StreamingResponse:

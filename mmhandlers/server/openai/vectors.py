@@ -1,21 +1,24 @@
 """POST /v1/embeddings, and /v1/rerank in the shape that Cohere, Jina and vLLM share."""
 
+import base64
 from typing import Any
 
+import numpy as np
 from starlette.responses import JSONResponse, Response
 
-from mmhandlers.errors import InputError, MMHandlersError
+from mmhandlers.errors import InferenceError, InputError, MMHandlersError
 from mmhandlers.payload.content import CONTENT_KEYS
 from mmhandlers.payload.limits import check_item_count
 from mmhandlers.server.gate import Call
 from mmhandlers.server.parameters import flag, honoured, require_kind, task_options, warnings_of
+from mmhandlers.tasks.base import Task, blaming, culprit
 from mmhandlers.tasks.embedding import EmbeddingTask
 
 SIMILARITY = {"source_sentence", "sentences"}
 
 
 async def embed(call: Call) -> Response:
-    require_kind(call, isinstance(call.service.task, EmbeddingTask))
+    require_kind(call, call.service.task.model_kind == "embedding")
     return await call.run(_embed, call)
 
 
@@ -25,7 +28,12 @@ async def rerank(call: Call) -> Response:
 
 
 def _embed(call: Call) -> Response:
-    options = honoured(call.body.json(), {"input", *task_options(call)} - SIMILARITY - {"top_n"})
+    task, own = call.service.task, task_options(call)
+    hidden = {*SIMILARITY, "top_n"} if isinstance(task, EmbeddingTask) else set()
+    options = honoured(call.body.json(), {"input", "encoding_format", *own} - hidden)
+    encoding = (options.get if "encoding_format" in own else options.pop)("encoding_format", "float")
+    if encoding not in ("float", "base64"):
+        raise InputError("should be 'float' or 'base64'.", field="encoding_format")
     given = options.pop("input", None)
     entries = given if isinstance(given, list) else [given]
     check_item_count(len(entries), "input", call.service.settings)
@@ -37,12 +45,27 @@ def _embed(call: Call) -> Response:
             raise type(outcome)(f"input[{index}]: {outcome}") if len(entries) > 1 else outcome
         replies.append(outcome)
     data = [
-        {"object": "embedding", "index": index, "embedding": reply["embedding"]}
+        {"object": "embedding", "index": index, "embedding": _vector(reply, encoding, task)}
         for index, reply in enumerate(replies)
     ]
     tokens = sum(reply["usage"]["prompt_tokens"] for reply in replies)
     call.gate.metrics.count_tokens({"prompt_tokens": tokens})
     return JSONResponse({"object": "list", "data": data} | _about(call, tokens) | warnings_of(*replies))
+
+
+def _vector(reply: dict[str, Any], encoding: str, task: Task) -> list[float] | str:
+    vector = reply.get("embedding")
+    if isinstance(vector, str) and encoding == "base64":
+        return vector
+    with blaming(task):
+        values = np.asarray(vector, np.float64)
+    if values.ndim != 1 or not np.isfinite(values).all():
+        raise InferenceError(
+            f"{culprit(task)} must reply with 'embedding', a list of numbers, on this route."
+        )
+    return (
+        base64.b64encode(values.astype("<f4").tobytes()).decode() if encoding == "base64" else values.tolist()
+    )
 
 
 def _rerank(call: Call) -> Response:

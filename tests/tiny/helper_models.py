@@ -1,0 +1,38 @@
+"""Small networks for Predict jobs."""
+
+import torch
+import transformers as tf
+
+TURNS = {0: "0", 1: "90", 2: "180", 3: "270"}
+
+
+def _save(out, kind, config, processor):
+    torch.manual_seed(0)
+    kind(config).save_pretrained(out)
+    processor.save_pretrained(out)
+
+
+def _resnet(**more):
+    return tf.ResNetConfig(embedding_size=8, hidden_sizes=[8, 16], depths=[1, 1], **more)
+
+
+def image_classifier(out):
+    processor = tf.ViTImageProcessor(size={"height": 32, "width": 32})
+    _save(out, tf.ResNetForImageClassification, _resnet(id2label=TURNS), processor)
+
+
+def detector(out):
+    """Its processor keeps a picture's proportions, so its inputs differ in shape."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = tf.YolosConfig(**sizes, image_size=[64, 64], num_detection_tokens=5, initializer_range=0.2)
+    processor = tf.YolosImageProcessor(size={"shortest_edge": 48, "longest_edge": 96})
+    _save(out, tf.YolosForObjectDetection, config, processor)
+
+
+def sound_classifier(out):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    convolutions = {"conv_dim": [8, 8], "conv_stride": [20, 20], "conv_kernel": [20, 20]}
+    config = tf.Wav2Vec2Config(
+        **sizes, **convolutions, num_conv_pos_embedding_groups=2, initializer_range=0.2
+    )
+    _save(out, tf.Wav2Vec2ForSequenceClassification, config, tf.Wav2Vec2FeatureExtractor())
