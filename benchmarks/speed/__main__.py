@@ -21,8 +21,8 @@ from benchmarks.speed.models import SHAPES, source_of
 from benchmarks.speed.workloads import CPU, GPU, Maker, Workload
 
 USUAL_MODELS = {
-    "cpu": ["smolvlm", "qwen2-vl-2b", "qwen3-vl-2b", "glm-ocr", "qwen2-audio-7b"],
-    "cuda": ["glm-ocr", "qwen2-vl-7b", "qwen3-vl-8b", "qwen2-audio-7b"],
+    "cpu": ["smolvlm", "qwen2-vl-2b", "qwen3-vl-2b", "qwen3.5-2b", "gemma3-4b", "glm-ocr", "qwen2-audio-7b"],
+    "cuda": ["glm-ocr", "qwen2-vl-7b", "qwen3-vl-8b", "qwen3.5-9b", "gemma3-4b", "qwen2-audio-7b"],
 }
 EMBEDDERS = ("smolvlm", "qwen3-vl-2b", "qwen3-vl-8b")
 SAME_COSINE = 0.9999
