@@ -16,8 +16,12 @@ def inputs_for(handler, body):
     return prompt.inputs
 
 
+def tokenizer_of(handler):
+    return handler._service.engine.builder.tokenizer
+
+
 def text_for(handler, body):
-    return handler._service.engine.builder.tokenizer.decode(inputs_for(handler, body)["input_ids"][0])
+    return tokenizer_of(handler).decode(inputs_for(handler, body)["input_ids"][0])
 
 
 def assert_same_inputs(ours, theirs):

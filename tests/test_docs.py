@@ -10,6 +10,7 @@ import pytest
 from mmhandlers import EndpointHandler
 from mmhandlers.settings import Settings
 from tests.inputs import b64, document, movie, picture, sound, wav
+from tests.tiny.helper_models import TURNS
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
@@ -31,6 +32,7 @@ EXAMPLE = re.compile(rf"```json ({'|'.join(BUILDS)})\n(.*?)```\n(?:```json reply
 EXAMPLES = [
     pytest.param(*found, id=page.stem) for page in PAGES for found in EXAMPLE.findall(page.read_text())
 ]
+TASKS = re.findall(r"```python\n(.*?)```", (ROOT / "docs/writing-a-task.md").read_text(), re.DOTALL)
 
 
 def shape(value):
@@ -54,13 +56,21 @@ def test_every_task_has_examples():
 
 def test_the_example_task(tiny_copy, monkeypatch):
     folder = tiny_copy("qwen2_vl")
-    (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/writing-a-task.md").read_text(), re.DOTALL)
-    (folder / "alt_text.py").write_text(code)
+    (folder / "alt_text.py").write_text(TASKS[0])
     monkeypatch.setattr("sys.path", list(sys.path))
     reply = EndpointHandler(folder, task="alt_text:AltText")(
         {"image": [picture(1), picture(2)], "language": "Welsh"}
     )
     assert len(set(reply["alt"])) == 2
+
+
+def test_the_example_task_with_a_helper(tiny, tmp_path, monkeypatch):
+    code = TASKS[1].replace("microsoft/resnet-50", str(tiny("image_classifier")))
+    (tmp_path / "identify.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    with EndpointHandler(tiny("qwen2_vl"), task="identify:Identify") as identify:
+        reply = identify({"image": picture()})
+    assert reply["label"] in TURNS.values() and reply["colour"]
 
 
 def test_every_setting_is_on_its_page():

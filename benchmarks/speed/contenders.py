@@ -62,6 +62,8 @@ class Plain:
                 "sampling_rate": 16_000,
             }
         text = prompt_of(self.processor, item, self.task)
+        if text.startswith("<bos>"):  # as apply_chat_template tokenises it
+            media["add_special_tokens"] = False
         inputs = self.processor(text=[text], return_tensors="pt", **media).to(
             self.model.device, self.model.dtype
         )

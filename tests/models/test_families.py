@@ -77,7 +77,8 @@ def plain_texts(folder, build):
         if build.startswith("qwen"):
             images, _ = process_vision_info(messages, image_patch_size=processor.image_processor.patch_size)
         prompt = processor.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
-        inputs = processor(text=[prompt], images=images and [images], return_tensors="pt")
+        once = {"add_special_tokens": False} if build == "gemma3" else {}  # as apply_chat_template tokenises
+        inputs = processor(text=[prompt], images=images and [images], return_tensors="pt", **once)
         texts.append(recipes.generate(processor, model, inputs))
     assert len(set(texts)) == len(texts), "this build is too dull to show a fault"
     return texts

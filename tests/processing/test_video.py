@@ -5,6 +5,7 @@ import torch
 from qwen_vl_utils import smart_resize
 from torchvision.transforms import InterpolationMode
 from torchvision.transforms.functional import pil_to_tensor, resize
+from transformers import AutoProcessor
 
 from mmhandlers import InputError
 from tests.inputs import b64, movie, picture, user
@@ -18,12 +19,12 @@ def body(**keys):
     return {"messages": [user(part, "What happens?")], "details": True, "max_new_tokens": 1}
 
 
-def test_a_file_is_sampled_and_sized_by_qwens_rule(handler):
+def test_a_file_is_sampled_and_sized_by_qwens_rule(handler, tiny):
     chat = handler("qwen2_vl")
     chosen = torch.stack([pil_to_tensor(FRAMES[i]) for i in (0, 6, 11, 17, 23, 29, 34, 40)])
     shape = smart_resize(64, 96, 28, 128 * 28**2, 768 * 28**2)
     video = resize(chosen, list(shape), InterpolationMode.BICUBIC, antialias=True).float()
-    expected = chat._service.engine.builder.processor.video_processor(
+    expected = AutoProcessor.from_pretrained(tiny("qwen2_vl")).video_processor(
         [video], do_sample_frames=False, return_tensors="pt"
     )
     torch.testing.assert_close(
@@ -50,14 +51,11 @@ def test_sampling_away_is_a_warning(handler):
     assert "4 frames" in reply["warnings"][0]
 
 
-@pytest.mark.parametrize("build", ["qwen2_vl", "qwen3_vl"])
-def test_max_pixels_caps_each_frame(handler, build):
+@pytest.mark.parametrize(("build", "patch"), [("qwen2_vl", 14), ("qwen3_vl", 16)])
+def test_max_pixels_caps_each_frame(handler, build, patch):
     inputs = inputs_for(handler(build), body() | {"max_pixels": 3000})
     _, height, width = inputs["video_grid_thw"][0]
-    assert (
-        height * width * handler(build)._service.engine.builder.processor.image_processor.patch_size ** 2
-        <= 3000
-    )
+    assert height * width * patch**2 <= 3000
 
 
 def test_a_clip_of_one_frame(handler):

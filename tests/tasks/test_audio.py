@@ -78,9 +78,8 @@ def test_the_last_ten_seconds_of_three_minutes_reach_the_model(handler):
     assert not torch.equal(first["input_features"][-1], second["input_features"][-1])
 
 
-def test_past_the_context_each_window_is_answered(handler, monkeypatch):
-    monkeypatch.setattr(handler(QWEN)._service.engine.builder, "context", 1200)
-    reply = handler(QWEN)({"audio": wav(sound(1, 70))})
+def test_past_the_context_each_window_is_answered(handler):
+    reply = handler(QWEN, max_context=1200)({"audio": wav(sound(1, 70))})
     segments = reply["segments"]
     assert [segment["start"] for segment in segments] == [0, *(segment["end"] for segment in segments[:-1])]
     assert segments[-1]["end"] == 70

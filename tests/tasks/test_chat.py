@@ -1,6 +1,6 @@
 import pytest
 
-from mmhandlers import InputError
+from mmhandlers import EndpointHandler, InputError
 from tests import recipes
 from tests.inputs import b64, document, image_part, picture, sound, uri, user, wav
 from tests.spy import assert_same_inputs, inputs_for, text_for
@@ -95,17 +95,14 @@ def test_audio_is_refused_not_dropped(handler, kind):
         handler("qwen2_vl")({"messages": [user({"type": kind, kind: b64(wav(sound()))}, "?")]})
 
 
-def test_text_that_the_template_leaves_out_is_an_error(handler, monkeypatch):
-    processor = handler("qwen3_vl")._service.engine.builder.processor
+def test_text_that_the_template_leaves_out_is_an_error(tiny_copy):
+    folder = tiny_copy("qwen3_vl")
     first_system_only = "{% for turn in messages if turn == messages[0] or turn.role != 'system' %}"
-    monkeypatch.setattr(
-        processor,
-        "chat_template",
-        processor.chat_template.replace("{% for turn in messages %}", first_system_only),
-    )
+    for path in folder.glob("chat_template.*"):
+        path.write_text(path.read_text().replace("{% for turn in messages %}", first_system_only))
     turns = [{"role": "system", "content": "One"}, {"role": "developer", "content": "Two"}, user("?")]
-    with pytest.raises(InputError, match="leaves out a system turn"):
-        handler("qwen3_vl")({"messages": turns})
+    with EndpointHandler(folder) as chat, pytest.raises(InputError, match="leaves out a system turn"):
+        chat({"messages": turns})
 
 
 def test_media_in_a_dummy_inputs_are_named(handler):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import transformers as tf
+from tokenizers.processors import TemplateProcessing
 
 from tests.tiny import builds, parts
 
@@ -14,6 +15,9 @@ def gemma3(out: Path) -> None:
         ["<start_of_turn>", "<end_of_turn>"], "<end_of_turn>", bos_token="<bos>",
         boi_token="<start_of_image>", eoi_token="<end_of_image>", image_token="<image_soft_token>",
     )  # fmt: skip
+    # As in the real ones, both the template and the tokenizer add the opening token.
+    opening = [("<bos>", tokenizer.bos_token_id)]
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<bos> $A", special_tokens=opening)
     text = parts.text_config(tokenizer) | dict(
         num_hidden_layers=4, layer_types=["sliding_attention", "full_attention"] * 2, sliding_window=32,
         head_dim=16, query_pre_attn_scalar=64, pad_token_id=tokenizer.pad_token_id, tie_word_embeddings=False,
