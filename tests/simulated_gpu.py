@@ -19,6 +19,7 @@ import weakref
 from collections import Counter
 from contextlib import ExitStack, contextmanager, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import torch
@@ -121,6 +122,7 @@ class SimulatedGpu(ExitStack):
         answers |= {"get_device_capability": self.capability, "get_device_name": "Simulated GPU"}
         answers |= {
             "empty_cache": None,
+            "get_device_properties": SimpleNamespace(memory_clock_rate=6_251_000, memory_bus_width=192),
             "current_stream": self.stream,
             "stream": nullcontext(),
         }

@@ -1,5 +1,6 @@
 """Sliding windows, images that see both ways, and recurrent states. The plain path is the reference."""
 
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -63,18 +64,20 @@ def test_an_image_a_turn_and_a_system_prompt_are_read_once(start, handler, build
 def test_a_pass_that_fails_between_two_layers_leaves_no_state_half_advanced(start, handler, monkeypatch):
     items = [{"messages": [user(PHOTO, "Why? " * count)], **GREEDY} for count in (1, 9, 30)]
     expected = [content_of(reply) for reply in handler("qwen3_5", **PLAIN)(items)]
-    chat, mix, passes = start("qwen3_5", batch_tokens=256, cuda_graphs=False), LinearAttention.mix, []
+    chat, mix = start("qwen3_5", batch_tokens=256, cuda_graphs=False), LinearAttention.mix
+    passes = Counter()
 
     def failing(layer, *arguments):
         output = mix(layer, *arguments)
-        passes.extend([len(output)] * layer.index)
-        if layer.index and len(passes) in (2, 12):
+        kind = "prefill" if len(output) > len(items) else "decode"
+        passes[kind] += layer.index
+        if layer.index and passes[kind] == 2:
             raise torch.OutOfMemoryError("out of memory")
         return output
 
     monkeypatch.setattr(LinearAttention, "mix", failing)
     assert [content_of(reply) for reply in chat(items)] == expected
-    assert passes[1] > 3 >= passes[11]  # a later chunk of a prompt, and a decode step
+    assert passes["prefill"] > 2 and passes["decode"] > 2
 
 
 @pytest.mark.cuda

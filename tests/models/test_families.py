@@ -12,6 +12,7 @@ from qwen_vl_utils import process_vision_info
 
 from mmhandlers import EndpointHandler
 from mmhandlers.checkpoint.files import ModelFiles
+from mmhandlers.hostcompat.masks import allow_own_masks
 from mmhandlers.models.registry import FAMILIES, family_of
 from tests import recipes
 from tests.gpu.helpers import levers_on
@@ -61,6 +62,7 @@ def spelling(words):
 
 
 def load_as_its_card_does(folder, build):
+    allow_own_masks()  # or on the host's torch there is no plain recipe for Gemma 3
     if build == "lighton_ocr":
         model = tf.LightOnOcrForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
         return tf.LightOnOcrProcessor.from_pretrained(folder), model

@@ -118,6 +118,11 @@ def _varlen(query, key, value, query_starts, key_starts, most_queries, most_keys
     return output
 
 
+def _histc(values, *arguments, **named):
+    """Only CUDA's takes integers."""
+    return torch.histc(values.float(), *arguments, **named).to(values.dtype)
+
+
 def _require(holds, message):
     if not holds:
         raise RuntimeError(message)
@@ -126,4 +131,5 @@ def _require(holds, message):
 BUILT_IN = {
     "_flash_attention_forward": lambda gpu: partial(_flash, gpu),
     "_efficient_attention_forward": lambda gpu: partial(_efficient, gpu),
+    "histc": lambda _: _histc,
 }
