@@ -8,7 +8,7 @@ import re
 from mmhandlers import InputError
 from mmhandlers.tasks import Generate, Message, Picture, Task, Text, parts_of, sampling_from
 
-READ = "Transcribe all the text of this receipt."
+READ = "Extract all text and numbers from this image."
 CHECK = "A first reading of this receipt gave: {}\nWhat is the total on the receipt?"
 AMOUNT = re.compile(r"(\d[\d.,]*)[.,](\d\d)(?!\d)")
 TOTAL = re.compile(rf"(?<!sub[ -])\btotal\b\D{{0,20}}{AMOUNT.pattern}", re.IGNORECASE)

@@ -183,7 +183,10 @@ class Engine(DeviceThread):
         self.packer = WeightPacker(self.model, self.settings)
 
     def _has_work(self) -> bool:
-        return self.batching.is_busy or super()._has_work() or (self._is_warm and bool(self.packer.pending))
+        return self.batching.is_busy or super()._has_work() or self._has_packing()
+
+    def _has_packing(self) -> bool:
+        return self._is_warm and bool(self.packer.pending)
 
     def _work(self) -> None:
         if self.batching.is_busy:

@@ -37,7 +37,9 @@ def packed(tiny_copy):
 
 
 def faults(folder):
+    """What doctor finds in a process of its own, which has not yet searched the current folder."""
     sys.modules.pop("receipt", None)
+    sys.path[:] = [place for place in sys.path if place != str(Path.cwd())]
     return [line for line in command("doctor", folder)[1].splitlines() if line.startswith("FAULT")]
 
 
@@ -51,7 +53,8 @@ def test_the_example_goes_through_run_batch_pack_and_doctor(tiny, packed, here, 
     (receipt,) = json.loads(capfd.readouterr().out)["receipts"]
     assert receipt["text"] and (receipt["total"], receipt["confirmed"]) == (None, False)
     Path("rows.jsonl").write_text('{"image": "receipt.png"}\n')
-    assert command("batch", "rows.jsonl", "out.jsonl", "--model", tiny("qwen2_vl"), "--task", TASK)[0] == 0
+    chosen = ("--model", tiny("qwen2_vl"), "--task", TASK)
+    assert command("batch", "rows.jsonl", "--out", "out.jsonl", *chosen)[0] == 0
     assert receipt["text"] in Path("out.jsonl").read_text()
     (here / "receipt.py").unlink()
     status, printed = command("doctor", packed, "--run")
