@@ -42,7 +42,8 @@ class FusedDecoder:
             hidden, residual = add_rms_norm(
                 update, residual, layer.before_attention, update_weight, layer.epsilon
             )
-            update = layer.attend(hidden, *rotations[index], plan)
+            cos, sin = rotations[index]
+            update = layer.attend(hidden, cos, sin, plan)
             hidden, residual = add_rms_norm(
                 update, residual, layer.before_mlp, layer.after_attention, layer.epsilon
             )
