@@ -4,6 +4,7 @@ import logging
 import time
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ class Service:
         )
         self.close = weakref.finalize(self, self.engine.close)  # also when it is dropped, and at exit
         try:
+            _choose_reading(task_type, self.engine.builder, settings)
             self.task = _start_task(task_type, self.engine.builder, settings)
             self._warm_up(self.engine.builder.source, self.engine.builder.warm_up_jobs())
             for predictor in predictors.values():
@@ -93,6 +95,12 @@ class Service:
                 future.result()
         except MMHandlersError as error:
             raise StartupError(f"{source} loaded, but failed its first request. {error}") from error
+
+
+def _choose_reading(task: type[Task], builder: PromptBuilder, settings: Settings) -> None:
+    """Vectors are stored, so they get corrected media only on request. A reranker gives none."""
+    if task.model_kind == "embedding" and not getattr(builder, "reranks", False):
+        builder.intake = replace(builder.intake, as_viewed=settings.embed_as_viewed)
 
 
 def _start_task(task: type[Task], builder: PromptBuilder, settings: Settings) -> Task:

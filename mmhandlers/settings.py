@@ -61,6 +61,7 @@ class Settings(BaseSettings):
     embedding_recipe: Literal["existing", "official", "reranker"] | None = None
     instruction: str | None = None
     max_image_side: PositiveInt | None = None
+    embed_as_viewed: bool = False
 
     batch_size: PositiveInt = 32
     batch_tokens: PositiveInt = 8_192

@@ -24,7 +24,7 @@ from pillow_heif import HeifImageFile
 from mmhandlers.errors import LimitError, MediaError
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.failures import damaged
-from mmhandlers.media.pixels import NARROW_SPAN, from_deep, upright_rgb
+from mmhandlers.media.pixels import NARROW_SPAN, Decoded, from_deep, upright_rgb
 from mmhandlers.media.sniff import image_format
 
 # Called directly: Image.open knows formats that start programs, and its global pixel limit is below ours.
@@ -89,8 +89,12 @@ def tiff_pages(image: TiffImagePlugin.TiffImageFile, budget: Budget) -> Iterator
 
 
 def decode_bitmap(
-    data: bytes, budget: Budget, page: TiffPage | None = None, enough_pixels: int | None = None
-) -> Image.Image:
+    data: bytes,
+    budget: Budget,
+    page: TiffPage | None = None,
+    enough_pixels: int | None = None,
+    as_viewed: bool = True,
+) -> Decoded:
     """Decode an image file, or one page of a TIFF, to upright RGB."""
     image = open_page(data, budget, page)
     if enough_pixels and budget.settings.jpeg_draft:  # only JPEG can be decoded at a half, quarter or eighth
@@ -101,8 +105,8 @@ def decode_bitmap(
         image.info["transparency"] = image.info["transparency"] % 256 * KEY_SCALES[layout]
     image.load()
     if layout in OTHER_BYTE and ("transparency" in image.info or _is_narrow(image)):
-        return upright_rgb(_with_low_bytes(image, open_page(data, budget, page)))
-    return upright_rgb(image)
+        return upright_rgb(_with_low_bytes(image, open_page(data, budget, page)), as_viewed=as_viewed)
+    return upright_rgb(image, as_viewed=as_viewed)
 
 
 def open_page(data: bytes, budget: Budget, page: TiffPage | None) -> ImageFile.ImageFile:

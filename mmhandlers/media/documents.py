@@ -49,7 +49,12 @@ class Document:
 
 
 def open_document(
-    data: bytes | Image.Image, budget: Budget, *, pages: str | None = None, password: str | None = None
+    data: bytes | Image.Image,
+    budget: Budget,
+    *,
+    pages: str | None = None,
+    password: str | None = None,
+    as_viewed: bool = True,
 ) -> Document:
     """Check an image, TIFF or PDF against the limits, from its headers alone."""
     budget.check_time()
@@ -57,15 +62,15 @@ def open_document(
         if isinstance(data, Image.Image):
             if data.format == "TIFF" and getattr(data, "is_animated", False):
                 raise MediaError("a PIL image shows one page of a multi-page TIFF. Send the file's bytes.")
-            return _single(data, lambda _: _from_pil(data), pages, budget)
+            return _single(data, lambda _: _from_pil(data, as_viewed), pages, budget)
         if is_pdf(data):
             count = pdf.count_pages(data, password, budget)
             draw = partial(pdf.render_page, data, password, budget)
             return _paged(select_pages(pages, count, budget), draw, budget)
         image = bitmaps.open_bitmap(data, budget)
         if isinstance(image, TiffImageFile):
-            return _open_tiff(data, image, pages, budget)
-        return _single(image, partial(bitmaps.decode_bitmap, data, budget, None), pages, budget)
+            return _open_tiff(data, image, pages, budget, as_viewed)
+        return _single(image, partial(_decode, data, budget, as_viewed, None), pages, budget)
 
 
 def select_pages(pages: str | None, count: int, budget: Budget) -> tuple[int, ...]:
@@ -108,22 +113,30 @@ def _paged(numbers: tuple[int, ...], draw: Draw, budget: Budget) -> Document:
     return Document(numbers, True, False, draw, budget)
 
 
-def _open_tiff(data: bytes, image: TiffImageFile, pages: str | None, budget: Budget) -> Document:
+def _open_tiff(
+    data: bytes, image: TiffImageFile, pages: str | None, budget: Budget, as_viewed: bool
+) -> Document:
     found: list[bitmaps.TiffPage] = []
     for page in bitmaps.tiff_pages(image, budget):
         found.append(page)
         if not pages and len(found) > 1:
             budget.check("pages", len(found))
     if len(found) == 1:
-        decode = partial(bitmaps.decode_bitmap, data, budget, found[0])
+        decode = partial(_decode, data, budget, as_viewed, found[0])
         return _single(bitmaps.open_page(data, budget, found[0]), decode, pages, budget)
     numbers = select_pages(pages, len(found), budget)
     for number in numbers:
         budget.check_picture(*found[number - 1].size)
-    return _paged(numbers, lambda n, _: bitmaps.decode_bitmap(data, budget, found[n - 1]), budget)
+    return _paged(numbers, lambda n, _: _decode(data, budget, as_viewed, found[n - 1], None), budget)
 
 
-def _from_pil(image: Image.Image) -> Image.Image:
+def _decode(
+    data: bytes, budget: Budget, as_viewed: bool, page: bitmaps.TiffPage | None, enough: int | None
+) -> Image.Image:
+    return bitmaps.decode_bitmap(data, budget, page, enough, as_viewed).image
+
+
+def _from_pil(image: Image.Image, as_viewed: bool) -> Image.Image:
     with _load_lock:
         image.load()
-    return upright_rgb(image, borrowed=True)
+    return upright_rgb(image, borrowed=True, as_viewed=as_viewed).image

@@ -37,6 +37,7 @@ class Intake:
 
     kinds: tuple[str, ...]
     sample_rate: int = 16_000
+    as_viewed: bool = True  # False keeps the pixels that existing indexes were made from, and warns instead
 
 
 class Loader:
@@ -109,7 +110,13 @@ class Loader:
         return frame
 
     def _pictures(self, reference: Reference, data: bytes | Image.Image) -> tuple[Picture, ...]:
-        document = open_document(data, self.budget, pages=reference.pages, password=reference.password)
+        document = open_document(
+            data,
+            self.budget,
+            pages=reference.pages,
+            password=reference.password,
+            as_viewed=self.intake.as_viewed,
+        )
         if document.animated:
             self.warnings.append(f"{reference.field} is an animation; only its first frame was used.")
         digest = hashlib.sha256(data).digest() if isinstance(data, bytes) else None
@@ -119,7 +126,7 @@ class Loader:
                 reference.field,
                 reference.sizing,
                 page=number if document.paged else None,
-                identity=digest and (digest, number),
+                identity=digest and (digest, number, self.intake.as_viewed),
             )
             for number in document.numbers
         )

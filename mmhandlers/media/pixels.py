@@ -2,11 +2,14 @@
 
 import io
 from contextlib import suppress
+from typing import NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
 from mmhandlers.errors import MediaError
+from mmhandlers.media.proportions import true_size
+from mmhandlers.media.viewing import not_corrected
 
 # What makes an image upright, by its EXIF orientation.
 TURNS = {
@@ -22,7 +25,12 @@ TURNS = {
 NARROW_SPAN = 1 / 4
 
 
-def upright_rgb(image: Image.Image, *, borrowed: bool = False) -> Image.Image:
+class Decoded(NamedTuple):
+    image: Image.Image
+    warnings: tuple[str, ...] = ()  # each reads on from the name of a field: "image " + warning
+
+
+def upright_rgb(image: Image.Image, *, borrowed: bool = False, as_viewed: bool = True) -> Decoded:
     """A new RGB image with no metadata, so that nothing later can turn it again.
 
     It may share its pixels with `image`, unless that is `borrowed`: a 200 MP photo takes 800 MB.
@@ -30,12 +38,18 @@ def upright_rgb(image: Image.Image, *, borrowed: bool = False) -> Image.Image:
     image.load()  # first, because loading a TIFF applies its orientation and removes the tag
     turn = _turn(image)
     rgb = to_rgb(image)
+    warnings = []
+    if (size := true_size(image)) != image.size:
+        if as_viewed:
+            rgb = rgb.resize(size)
+        else:
+            warnings.append(not_corrected("has pixels that are not square, and was read out of proportion"))
     if turn is not None:
         rgb = rgb.transpose(turn)
     elif rgb is image:
         rgb = image.copy() if borrowed else image._new(image.im)
     rgb.info = {}
-    return rgb
+    return Decoded(rgb, tuple(warnings))
 
 
 def to_rgb(image: Image.Image) -> Image.Image:

@@ -149,6 +149,8 @@ class EmbeddingTask(Task):
             "dimension": dimension,
             "normalize": options.normalize,
         }
+        if self.settings.embed_as_viewed:
+            facts["as_viewed"] = True
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
     @cached_property
