@@ -80,7 +80,7 @@ class Service:
     ) -> list[Outcome]:
         """One outcome for each item. Setting `budget.deadline` to 0, from any thread, abandons the work.
 
-        `on_text` is told an item, the index of one of its jobs, and that job's answer so far.
+        `on_text` is told an item, the index of one of its jobs, and the next piece of that job's text.
         """
         outcomes = Run(self.task, self.engine, budget, on_text).answer(request.items)
         if self.engine.failure:  # no fault of the items: a batch must stop here, not mark them as failed

@@ -9,7 +9,7 @@ import torch
 
 from mmhandlers.engine.detokenizer import Detokenizer
 from mmhandlers.engine.sequence import CheckWanted, MediumSpan, Sequence
-from mmhandlers.engine.stopping import before_stop, certain_part, ending_warnings, is_looping
+from mmhandlers.engine.stopping import CHECK_EVERY, LoopWatcher, StopWatcher, before_stop, ending_warnings
 from mmhandlers.errors import InferenceError
 from mmhandlers.network.model import Model
 from mmhandlers.processing.builder import Prompt
@@ -85,8 +85,8 @@ class TextAnswer(Answer):
         self.penalty = sampling.repetition_penalty or 1.0
         self.grammar = prompt.grammar and prompt.grammar.fresh()
         self._detokenizer = Detokenizer(model.builder.text_of)
-        # A token holds at least one byte, so a stop string ends within this many.
-        self._stop_reach = max((len(stop.encode()) for stop in sampling.stop), default=0) + 1
+        self._stops = StopWatcher(sampling.stop)
+        self._loops = LoopWatcher(model.builder) if sampling.stop_loops else None
 
     @property
     def penalised_tokens(self) -> list[int]:
@@ -108,21 +108,23 @@ class TextAnswer(Answer):
         if self.grammar:
             self.grammar.accept(token)
         if token in self.model.builder.stop_ids:
-            self._finish(self.tokens[:-1], "stop")
-        elif (self.sampling.stop and self._wrote_a_stop()) or (self.grammar and self.grammar.is_complete):
+            return self._finish(self.tokens[:-1], "stop")
+        piece = (
+            self._stops.add(self._detokenizer.add(token)) if self.sampling.stop or self.prompt.on_text else ""
+        )
+        if self._stops.has_found or (self.grammar and self.grammar.is_complete):
             self._finish(self.tokens, "stop")
-        elif self.sampling.stop_loops and is_looping(self.tokens, self.model.builder):
+        elif self._is_looping():
             self._finish(self.tokens, "repetition")
         elif len(self.tokens) >= self.sampling.max_new_tokens:
             self._finish(self.tokens, "length")
         elif self.prompt.on_text:
-            self.prompt.on_text(certain_part(self._detokenizer.text(self.tokens), self.sampling.stop))
+            self.prompt.on_text(piece)
 
-    def _wrote_a_stop(self) -> bool:
-        tail = self.model.builder.text_of(self.tokens[-self._stop_reach :])
-        return any(
-            stop in tail and stop in self._detokenizer.text(self.tokens) for stop in self.sampling.stop
-        )
+    def _is_looping(self) -> bool:
+        if self._loops is None or len(self.tokens) % CHECK_EVERY:
+            return False
+        return self._loops.add(self.tokens[-CHECK_EVERY:])
 
     def _finish(self, tokens: list[int], reason: FinishReason) -> None:
         text = before_stop(self.model.builder.text_of(tokens), self.sampling.stop)

@@ -49,9 +49,9 @@ class _Work:
 class Run:
     """Answers the items of one request. The task's code runs on the caller's thread and on the loaders'.
 
-    `on_text` is told an item, the index of a job and that job's text so far. It runs on the engine's thread,
-    so it must be quick. Only the outcome is sure to hold the last of the text. Of a task with its own `run`,
-    it is told only that the model writes, by an empty text.
+    `on_text` is told an item, the index of a job and the next piece of its text. It runs on the engine's
+    thread, so it must be quick. Only the outcome is sure to hold the last of the text. Of a task with its own
+    `run`, it is told only that the model writes, by empty pieces.
     """
 
     def __init__(

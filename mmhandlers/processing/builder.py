@@ -32,7 +32,7 @@ class Prompt:
     warnings: tuple[str, ...] = ()
     grammar: Grammar | None = None
     positions: Positions | None = None  # for the fast path
-    # Called on the engine's thread with the answer so far. It is always a prefix of the final text.
+    # Called on the engine's thread with each new piece, which may be empty. They join to the text's start.
     on_text: Callable[[str], None] | None = None
 
     @property

@@ -4,14 +4,17 @@ Stop strings and loops are found here: vLLM takes only four of the first, and kn
 """
 
 import json
+from bisect import bisect_left
 from collections.abc import Mapping
 from typing import Any
 
-from mmhandlers.engine.stopping import CHECK_EVERY, before_stop, certain_part, ending_warnings, is_looping
+from mmhandlers.engine.stopping import CHECK_EVERY, LoopWatcher, StopWatcher, before_stop, ending_warnings
 from mmhandlers.errors import InferenceError
 from mmhandlers.processing.builder import Prompt, PromptBuilder
 from mmhandlers.processing.jobs import FinishReason, Generation, Sampling
 from mmhandlers.remote.client import NOT_OPENAI, SEE_ITS_LOG
+
+EDGE_TOKENS = 8  # at either end of a stretch of text, which may be split otherwise than inside the whole
 
 
 class Answer:
@@ -19,11 +22,13 @@ class Answer:
         self.builder = builder
         self.prompt = prompt
         self.sampling = sampling
-        self.text = ""
         self.reason: FinishReason | None = None
         self.is_cut = False  # ended by us, so the rest of the stream is not wanted
         self._usage: tuple[int, int] | None = None
-        self._pieces = 0
+        self._pieces: list[str] = []
+        self._stops = StopWatcher(sampling.stop)
+        self._loops = LoopWatcher(builder)
+        self._tail, self._checked = "", 0  # the text's end, and how much of that the loop check has read
         self._has_reasoned = False
 
     def accept(self, chunk: Mapping[str, Any]) -> None:
@@ -33,23 +38,24 @@ class Answer:
         self.reason = reason or self.reason
         if not piece:
             return
-        self.text += piece
-        self._pieces += 1
-        if (kept := before_stop(self.text, self.sampling.stop)) != self.text:
-            self.text, self.reason, self.is_cut = kept, "stop", True
-        elif self.sampling.stop_loops and self._pieces % CHECK_EVERY == 0 and self._is_looping():
+        self._pieces.append(piece)
+        certain = self._stops.add(piece)
+        if self._stops.has_found:
+            self.reason, self.is_cut = "stop", True
+        elif self.sampling.stop_loops and len(self._pieces) % CHECK_EVERY == 0 and self._is_looping():
             self.reason, self.is_cut = "repetition", True
         elif self.prompt.on_text:
-            self.prompt.on_text(certain_part(self.text, self.sampling.stop))
+            self.prompt.on_text(certain)
 
     def result(self) -> Generation:
         if self.reason is None:
             raise InferenceError(NOT_OPENAI)
-        if self.sampling.schema and self.reason == "stop" and not _is_json(self.text):
+        text = before_stop("".join(self._pieces), self.sampling.stop)
+        if self.sampling.schema and self.reason == "stop" and not _is_json(text):
             raise InferenceError("The backend did not keep to the schema. Turn its structured outputs on.")
-        read, written = self._usage or (self.prompt.length, len(self._tokens()))
+        read, written = self._usage or (self.prompt.length, len(self._tokenize(text)["input_ids"]))
         return Generation(
-            text=self.text,
+            text=text,
             finish_reason=self.reason,
             prompt_tokens=read,
             completion_tokens=written,
@@ -68,12 +74,20 @@ class Answer:
         except (AttributeError, LookupError, TypeError, ValueError):
             raise InferenceError(NOT_OPENAI) from None
 
-    def _tokens(self) -> list[int]:
-        return self.builder.tokenizer(self.text, add_special_tokens=False, verbose=False)["input_ids"]
+    def _tokenize(self, text: str, **options: bool) -> Mapping[str, list[Any]]:
+        return self.builder.tokenizer(text, add_special_tokens=False, verbose=False, **options)
 
     def _is_looping(self) -> bool:
-        tokens = self._tokens()[:-1]  # the last one may be half a word
-        return is_looping(tokens[len(tokens) % CHECK_EVERY :], self.builder)
+        """Tokenise the new text between its neighbours, and check its tokens."""
+        self._tail += "".join(self._pieces[-CHECK_EVERY:])
+        encoded = self._tokenize(self._tail, return_offsets_mapping=True)
+        starts = [start for start, _ in encoded["offset_mapping"]]
+        if len(starts) < 2 * EDGE_TOKENS:
+            return False
+        kept, end = starts[-2 * EDGE_TOKENS], starts[-EDGE_TOKENS]
+        new = encoded["input_ids"][bisect_left(starts, self._checked) : bisect_left(starts, end)]
+        self._tail, self._checked = self._tail[kept:], end - kept
+        return self._loops.add(new)
 
     def _warnings(self, reason: FinishReason, read: int, written: int) -> list[str]:
         warnings = list(ending_warnings(reason, written, read + written >= self.builder.context))

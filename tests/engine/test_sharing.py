@@ -1,6 +1,5 @@
 """Requests share one engine, and none holds up or spoils another."""
 
-import random
 from concurrent.futures import wait
 from dataclasses import replace
 from unittest import mock
@@ -11,7 +10,6 @@ import torch
 from mmhandlers import DeadlineError, InputError
 from mmhandlers.engine import continuous
 from mmhandlers.engine.attention import sdpa
-from mmhandlers.engine.detokenizer import Detokenizer
 from mmhandlers.engine.model_runner import ModelRunner
 from tests.inputs import b64, one_request, picture
 from tests.spy import prompts_for
@@ -127,15 +125,3 @@ def test_a_schema_too_complex_to_enforce_is_the_callers_error(handler):
         handler(BUILD)(
             {"prompt": "a", "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
         )
-
-
-@pytest.mark.parametrize("seed", range(10))
-def test_a_stream_decodes_only_its_tail_and_gives_the_whole_text(handler, seed):
-    model, rng, lengths = handler(BUILD)._service.engine.model, random.Random(seed), []
-    tokens = model.builder.tokenizer("".join(rng.choices(["a", " ", "é", "漢", "🙂", "\n", " the"], k=150)))[
-        "input_ids"
-    ]
-    detokenizer = Detokenizer(lambda tail: lengths.append(len(tail)) or model.builder.text_of(tail))
-    for count in range(1, len(tokens) + 1):
-        assert detokenizer.text(tokens[:count]) == model.builder.text_of(tokens[:count])
-    assert max(lengths) <= 8

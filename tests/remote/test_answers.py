@@ -127,7 +127,7 @@ def test_text_streams_and_a_stop_string_ends_it(front, backend):
     request = service.read(HELLO | {"stop": ["1", "2", "3", "4", "END"]})
     outcomes = service.answer(request, Budget(service.settings), lambda *call: told.append(call[2]))
     assert outcomes == [{"output": ["né日本 "]}]
-    assert list(dict.fromkeys(told)) == ["né", "né日本 "]
+    assert list(filter(None, told)) == ["né", "日本 "]
     assert backend.hung_up.wait(PATIENCE)
 
 

@@ -142,11 +142,10 @@ def test_pages_come_in_order_and_one_that_fails_leaves_no_trace(live, monkeypatc
 
 
 @pytest.mark.parametrize("again", ["one two three", "another text"])
-def test_a_second_try_repeats_nothing_or_fails(live, monkeypatch, again):
+def test_the_end_of_an_answer_repeats_nothing_or_fails(live, monkeypatch, again):
     script = Script(monkeypatch, live("qwen2_vl"), 1, "Hi")
     script.write(0, "one two")
     assert script.piece() == "one two"
-    script.write(0, again[:3])
     script.end(0, again)
     if again.startswith("one"):
         assert script.piece() == " three"
@@ -173,3 +172,12 @@ def test_a_document_streams_through_a_backend(tiny):
         finally:
             server.server.should_exit = True
             server.thread.join()
+
+
+def test_the_engine_tells_each_piece_once(live, monkeypatch):
+    from mmhandlers.server.openai.streaming import Stream
+
+    told, note = [], Stream._note
+    monkeypatch.setattr(Stream, "_note", lambda *given: told.append(given[-1]) or note(*given))
+    whole = both_ways(live("qwen2_vl"), "Hi", stop="never")
+    assert "".join(told) == whole and len(told) > 5

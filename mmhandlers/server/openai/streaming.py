@@ -15,30 +15,34 @@ from mmhandlers.server.monitoring import report_status
 from mmhandlers.server.openai.texts import text_of
 from mmhandlers.server.refusals import openai_error, status_of
 from mmhandlers.tasks.base import joining_for
+from mmhandlers.tasks.progress import Joiner
 
 PING_SECONDS = 15  # proxies close a connection that stays silent
 Event = dict[str, Any] | None  # None is a ping
 
 
 class Stream:
-    """Keeps only the newest text, so a slow reader gets longer pieces and never holds up the engine."""
+    """Gathers what is not yet sent, so a slow reader gets longer pieces and never holds up the engine."""
 
     def __init__(self, call: Call, item: dict[str, Any]) -> None:
         self._task = call.service.task
         self._loop = asyncio.get_running_loop()
         self._changed = asyncio.Event()
-        self._item: Item | None = None
-        self._texts: dict[int, str] = {}
-        self._ended: list[str] = []
+        self._has_begun = False
+        self._joiner: Joiner | None = None
+        self._unread: list[tuple[int, str]] = []
         self.reply = call.run(call.answer, item, self._on_text)
         self.reply.add_done_callback(lambda _: self._changed.set())
 
-    def _on_text(self, item: Item, index: int, text: str) -> None:
+    def _on_text(self, item: Item, index: int, piece: str) -> None:
         with suppress(RuntimeError):  # the loop has closed; that must not fail the engine's step
-            self._loop.call_soon_threadsafe(self._note, item, index, text)
+            self._loop.call_soon_threadsafe(self._note, item, index, piece)
 
-    def _note(self, item: Item, index: int, text: str) -> None:
-        self._item, self._texts[index] = item, text
+    def _note(self, item: Item, index: int, piece: str) -> None:
+        if not self._has_begun and (joining := joining_for(self._task, item)):
+            self._joiner = Joiner(joining)
+        self._has_begun = True
+        self._unread.append((index, piece))
         self._changed.set()
 
     async def begun(self) -> None:
@@ -49,30 +53,30 @@ class Stream:
 
     async def pieces(self) -> AsyncIterator[str]:
         """Yield text as it becomes certain, and an empty piece when nothing has for a while."""
-        sent, ping_at = "", self._loop.time() + PING_SECONDS
+        told, ping_at = list[str](), self._loop.time() + PING_SECONDS
         while not self.reply.done():
             with suppress(TimeoutError):
                 async with asyncio.timeout_at(ping_at):
                     await self._changed.wait()
             self._changed.clear()
-            certain = await self._certain()
-            piece = certain[len(sent) :] if certain.startswith(sent) else ""
+            piece = await self._certain()
             if piece or self._loop.time() >= ping_at:
                 yield piece
-                sent, ping_at = sent + piece, self._loop.time() + PING_SECONDS
-        whole = text_of(self.reply.result())
+                told.append(piece)
+                ping_at = self._loop.time() + PING_SECONDS
+        whole, sent = text_of(self.reply.result()), "".join(told)
         if not whole.startswith(sent):
             raise InferenceError("The end of the answer changed text that was already sent. Ask again.")
         if whole != sent:
             yield whole[len(sent) :]
 
     async def _certain(self) -> str:
-        joining = self._item and joining_for(self._task, self._item)
-        if not joining:
+        unread, self._unread = self._unread, []
+        if not (self._joiner and unread):
             return ""
-        while len(self._ended) < len(self._texts) - 1:  # jobs are told in order
-            self._ended.append(await asyncio.to_thread(joining.tidy, self._texts[len(self._ended)]))
-        return joining.certain(self._ended, self._texts[len(self._ended)])
+        if unread[-1][0] == self._joiner.index:
+            return self._joiner.add(unread)
+        return await asyncio.to_thread(self._joiner.add, unread)  # a whole page may take long to tidy
 
 
 def event_response(call: Call, events: AsyncIterator[Event], closing: str = "") -> StreamingResponse:
