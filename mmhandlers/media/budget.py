@@ -15,7 +15,7 @@ LIMITS: dict[Resource, tuple[str, str]] = {
     "bytes": ("max_request_bytes", "Send fewer or smaller files"),
     "pixels": ("max_request_pixels", "Send fewer or smaller images"),
     "pages": ("max_pages", "Select fewer with 'pages'"),
-    "seconds": ("max_seconds", "Send shorter recordings"),
+    "seconds": ("max_seconds", "Send shorter recordings, choose a stretch with 'start' and 'end'"),
     "frames": ("max_frames", "Ask for fewer frames"),
 }
 

@@ -10,9 +10,10 @@ from PIL import Image
 
 from mmhandlers.errors import InputError, MediaError
 from mmhandlers.media.ahead import map_ahead
-from mmhandlers.media.audio import convert_samples, decode_audio
+from mmhandlers.media.audio import Sound, convert_samples, decode_audio
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.documents import open_document
+from mmhandlers.media.listening import EVERYTHING, Listening
 from mmhandlers.media.parts import (
     Audio,
     Messages,
@@ -43,9 +44,10 @@ class Intake:
 class Loader:
     """Loads the media of one item, and collects what it has to say about them in `warnings`."""
 
-    def __init__(self, intake: Intake, budget: Budget) -> None:
+    def __init__(self, intake: Intake, budget: Budget, listening: Listening = EVERYTHING) -> None:
         self.intake = intake
         self.budget = budget
+        self.listening = listening
         self.warnings: list[str] = []
 
     def load(self, messages: Messages) -> Messages:
@@ -80,7 +82,7 @@ class Loader:
         kind = self._kind_of(data) if reference.kind == "file" else reference.kind
         if kind == "audio":
             rate = self.intake.sample_rate
-            return (Audio(decode_audio(data, self.budget, rate), rate, reference.field),)
+            return (self._audio(reference, decode_audio(data, self.budget, rate, self.listening)),)
         if kind == "video":
             return (Video(open_video(data, self.budget), reference.field, reference.sizing),)
         return self._pictures(reference, data)
@@ -98,9 +100,13 @@ class Loader:
         if reference.sample_rate is None:
             raise MediaError("bare samples do not tell their rate; add 'sample_rate'.")
         rate = self.intake.sample_rate
-        return Audio(
-            convert_samples(samples, reference.sample_rate, self.budget, rate), rate, reference.field
+        return self._audio(
+            reference, convert_samples(samples, reference.sample_rate, self.budget, rate, self.listening)
         )
+
+    def _audio(self, reference: Reference, sound: Sound) -> Audio:
+        self.warnings += [f"{reference.field} {warning}" for warning in sound.warnings]
+        return Audio(sound.samples, self.intake.sample_rate, reference.field, sound.start)
 
     def _frame(self, reference: Reference, source: str | bytes | Image.Image) -> Picture:
         data = source if isinstance(source, Image.Image) else read_source(source, self.budget)

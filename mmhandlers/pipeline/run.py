@@ -105,7 +105,7 @@ class Run:
 
     def _load(self, item: Item) -> Item:
         self._check_time()
-        loader = Loader(self.task.model.intake, self.budget)
+        loader = Loader(self.task.model.intake, self.budget, self.task._listening(item))
         messages = loader.load(item.messages)
         return replace(item, messages=messages, warnings=(*item.warnings, *loader.warnings))
 

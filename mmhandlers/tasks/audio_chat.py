@@ -1,13 +1,15 @@
 """audio-chat: an answer about a recording of any length, or its transcript."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from mmhandlers.errors import InputError
+from mmhandlers.media.listening import Listening
 from mmhandlers.media.parts import Audio, Message, Messages, Text, parts_of, replace_parts
 from mmhandlers.media.pauses import is_silence
-from mmhandlers.payload.options import GenerationOptions, NonNegative, Positive, Words
+from mmhandlers.payload.options import Count, GenerationOptions, NonNegative, Positive, Words
 from mmhandlers.payload.request import Dialect, Item, Request
 from mmhandlers.processing.jobs import Generate, Generation
 from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from, with_system
@@ -25,6 +27,8 @@ class NoAudio(InputError):
 class AudioOptions(GenerationOptions):
     start: NonNegative = 0
     end: Positive | None = None
+    track: Count | None = None
+    channel: Count | None = None
     segments: bool = False
     language: Words | None = None
 
@@ -37,11 +41,14 @@ class AudioTask(Task):
     prefers_float16 = True
     dialect = Dialect(bare="audio", preferred=("prompt", "audio_base64"))
 
-    def prepare(self, item: Item[AudioOptions]) -> Iterable[Generate]:
+    def _listening(self, item: Item[AudioOptions]) -> Listening:
         options = item.options
-        messages = replace_parts(
-            item.messages, lambda part: (_stretch(part, options) if isinstance(part, Audio) else part,)
-        )
+        if options.end is not None and options.start >= options.end:
+            raise InputError("it should come before 'end'.", field="start")
+        return Listening(options.start, options.end or math.inf, options.track, options.channel)
+
+    def prepare(self, item: Item[AudioOptions]) -> Iterable[Generate]:
+        options, messages = item.options, item.messages
         recordings = parts_of(messages, Audio)
         if not recordings and (item.form != "messages" or self.model.only_transcribes):
             raise NoAudio("audio_base64 is required")
@@ -116,23 +123,13 @@ def _not_transcribed(item: Item[AudioOptions], results: Sequence[Generation]) ->
     warnings = []
     if item.options.system or parts_of(item.messages, Text):
         warnings.append("Whisper only transcribes: the text of the request was not used.")
-    sent = sum(_stretch(audio, item.options).seconds for audio in parts_of(item.messages, Audio))
+    sent = sum(audio.seconds for audio in parts_of(item.messages, Audio))
     heard = sum(clip["end"] - clip["start"] for result in results for clip in result.given["audio"])
     if sent - heard > 0.5 or not results:
         warnings.append(
             f"{sent - heard:.0f} s of silence were not given to Whisper, which invents words for it."
         )
     return warnings
-
-
-def _stretch(part: Audio, options: AudioOptions) -> Audio:
-    stop = len(part.samples) if options.end is None else round(options.end * part.rate)
-    stretch = part.between(round(options.start * part.rate), stop)
-    if not len(stretch.samples):
-        raise InputError(
-            f"it should come before 'end', and {part.field} lasts {part.seconds:.2f} s.", field="start"
-        )
-    return stretch
 
 
 def _hearing(messages: Messages, window: Audio) -> Messages:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any, ClassVar
 
 from mmhandlers.errors import InputError, MMHandlersError, detached
+from mmhandlers.media.listening import EVERYTHING, Listening
 from mmhandlers.media.parts import Message, Messages, Text
 from mmhandlers.models.family import ModelKind
 from mmhandlers.payload.options import GenerationOptions, Options
@@ -52,6 +53,10 @@ class Task(ABC):  # noqa: B024 (which methods are needed depends on the task)
     def finish(self, item: Item, results: Sequence[Any]) -> Mapping[str, Any]:
         """Make the item's reply from its jobs' results in order. `details` and `warnings` are added to it."""
         raise NotImplementedError
+
+    def _listening(self, item: Item) -> Listening:
+        """Say which sound of the item's recordings to load."""
+        return EVERYTHING
 
     def _joining(self, item: Item) -> Joining | None:
         """Say how this class's `finish` joins its jobs' texts, so that they can be streamed."""

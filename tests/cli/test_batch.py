@@ -120,6 +120,15 @@ def test_a_rows_own_option_wins_wherever_it_stands(echo):
     assert [row["sent"] for row in results(echo.out)] == [*rows, {"text": "c", "max_new_tokens": "9"}]
 
 
+def test_a_column_called_track_or_channel_is_no_option(echo):
+    table = 'audio,Track,Channel,parameters\nAAAA,7,Radio 3,\nAAAA,8,Radio 4,"{""track"": 1}"\n'
+    echo.run(table, "-o", "track=2")
+    assert [row["sent"] for row in results(echo.out)] == [
+        {"audio": "AAAA", "track": "2"},
+        {"audio": "AAAA", "parameters": {"track": 1}},
+    ]
+
+
 def test_a_folders_files_are_told_by_content(echo, tmp_path):
     files = {
         "a.jpg": document([picture(), picture(1)], "PDF"),

@@ -8,13 +8,14 @@ from mmhandlers.errors import LimitError, MediaError
 from mmhandlers.media import audio
 from mmhandlers.media.audio import convert_samples, decode_audio
 from mmhandlers.media.sniff import detect_kind
+from mmhandlers.media.tracks import Extent, Track
 from tests.media.files import AUDIO_FORMATS, budget, clip, recording, sound, tone
 
 RATE = 16_000
 
 
 def decode(data, **settings):
-    return decode_audio(data, budget(**settings), RATE)
+    return decode_audio(data, budget(**settings), RATE).samples
 
 
 def noise(seconds, channels=1):
@@ -49,7 +50,10 @@ def test_many_channels_are_averaged(name):
 @pytest.mark.parametrize("rate", [8000, 11025, 44100, 48000, 96000])
 def test_resampling_keeps_length_pitch_and_phase(rate):
     samples = tone(rate, 2)
-    for result in (decode(sound(samples, rate)), convert_samples(samples.tolist(), rate, budget(), RATE)):
+    for result in (
+        decode(sound(samples, rate)),
+        convert_samples(samples.tolist(), rate, budget(), RATE).samples,
+    ):
         assert len(result) == 2 * RATE
         assert np.abs(result - tone(RATE, 2))[100:-100].max() < 0.002
 
@@ -129,11 +133,11 @@ def test_bad_audio_says_why(make, message):
 @pytest.mark.parametrize("packets_lie", [False, True])
 def test_seconds_are_limited_per_request_and_a_refusal_costs_nothing(packets_lie, monkeypatch):
     if packets_lie:
-        monkeypatch.setattr(audio, "_measure", lambda *_: 0)
+        monkeypatch.setattr(Track, "measure", lambda *_: Extent(0, 0))
     shared = budget(max_seconds=3)
     with pytest.raises(LimitError, match="MMHANDLERS_MAX_SECONDS"):
         decode_audio(sound(tone(RATE, 9), RATE, "FLAC"), shared, RATE)
-    assert len(decode_audio(sound(tone(RATE, 3), RATE), shared, RATE)) == 3 * RATE
+    assert len(decode_audio(sound(tone(RATE, 3), RATE), shared, RATE).samples) == 3 * RATE
     with pytest.raises(LimitError, match="MMHANDLERS_MAX_SECONDS"):
         convert_samples([0.0], RATE, shared, RATE)
 
@@ -148,14 +152,14 @@ def test_recordings_read_side_by_side_are_refused_before_they_are_decoded(monkey
         yield from blocks(file)
 
     monkeypatch.setattr(audio, "_soundfile_blocks", meanwhile)
-    assert len(decode_audio(data, shared, RATE)) == 3 * RATE
+    assert len(decode_audio(data, shared, RATE).samples) == 3 * RATE
 
 
 def test_a_recording_that_fails_half_way_costs_nothing():
     shared = budget(max_seconds=3)
     with pytest.raises(MediaError, match="NaN"):
         decode_audio(sound(np.full(3 * RATE, np.nan), RATE, subtype="FLOAT"), shared, RATE)
-    assert len(convert_samples(tone(RATE, 3), RATE, shared, RATE)) == 3 * RATE
+    assert len(convert_samples(tone(RATE, 3), RATE, shared, RATE).samples) == 3 * RATE
 
 
 @pytest.mark.parametrize(
@@ -165,13 +169,13 @@ def test_a_long_recording_that_states_no_length_is_refused_uncounted(name, codec
     data = recording(name, codec, tone(48000, 9), **options)
     for enough in (9.2, 1e30):
         assert len(decode(data, max_seconds=enough)) / RATE == pytest.approx(9, abs=0.1)
-    monkeypatch.delattr(audio.containers, "packets")
+    monkeypatch.delattr(Track, "_span")
     with pytest.raises(LimitError, match="MMHANDLERS_MAX_SECONDS"):
         decode(data, max_seconds=3)
 
 
 def test_bare_samples_at_the_target_rate_are_unchanged():
-    assert convert_samples([0, 0.25, -1, 1.5], RATE, budget(), RATE).tolist() == [0, 0.25, -1, 1.5]
+    assert convert_samples([0, 0.25, -1, 1.5], RATE, budget(), RATE).samples.tolist() == [0, 0.25, -1, 1.5]
 
 
 @pytest.mark.parametrize(

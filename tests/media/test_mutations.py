@@ -25,7 +25,7 @@ def read_pages(data, budget):
 
 
 def read_audio(data, budget):
-    samples = decode_audio(data, budget, 16_000)
+    samples = decode_audio(data, budget, 16_000).samples
     assert len(samples) and np.isfinite(samples).all()
 
 

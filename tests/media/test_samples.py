@@ -73,7 +73,8 @@ def test_pdfs(samples, truth):
 def test_recordings(samples, truth):
     loudness = {}
     for name, data, facts in of_kind("audio", samples, truth):
-        sound = decode_audio(data, budget(), 16_000)
+        sound, start, warnings = decode_audio(data, budget(), 16_000)
+        assert (start, warnings) == (0, ()), name
         assert len(sound) / 16_000 == pytest.approx(facts["duration_s"], abs=0.02), name
         loudness[name] = sound[: len(sound) // 1600 * 1600].reshape(-1, 1600).std(axis=1)
     assert np.corrcoef(loudness["speech_opus.webm"], loudness["speech_vorbis.ogg"])[0, 1] > 0.99
@@ -87,4 +88,6 @@ def test_videos(samples, truth):
         frames = list(video.frames(range(facts["frames"])))
         assert distance(frames[-1], next(video.frames([facts["frames"] - 1]))) == 0
         assert distance(frames[0], frames[-1]) > 10
-        assert len(decode_audio(data, budget(), 16_000)) / 16_000 == pytest.approx(video.duration, abs=0.05)
+        assert len(decode_audio(data, budget(), 16_000).samples) / 16_000 == pytest.approx(
+            video.duration, abs=0.05
+        )

@@ -151,7 +151,7 @@ class TestWhisper:
     def test_three_minutes_lose_and_double_nothing(self, model, samples):
         recording = np.random.default_rng(0).normal(0, 0.001, 180 * 16_000).astype(np.float32)
         for name, second in (("speech_16k.wav", 0), ("speech_jfk.mp3", 25), ("speech_vorbis.ogg", 166.3)):
-            speech = decode_audio((samples / name).read_bytes(), Budget(Settings()), 16_000)
+            speech = decode_audio((samples / name).read_bytes(), Budget(Settings()), 16_000).samples
             recording[int(second * 16_000) :][: len(speech)] += speech
         reply = model({"audio": wav(recording)})
         heard = words(reply["generated_text"])

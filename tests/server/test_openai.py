@@ -158,6 +158,7 @@ def test_transcription(live, handler):
         ({"timestamp_granularities": ["word"]}, "timestamp_granularities"),
         ({"file": ("memo.wav", b"no sound")}, "file"),
         ({"file": ("memo.wav", b"")}, "file"),
+        *(({"extra_body": {name: 99}}, "file") for name in ("start", "track", "channel")),  # it has no such
     ],
 )
 def test_bad_transcription_input(live, extra, param):

@@ -6,6 +6,8 @@ from mmhandlers import EndpointHandler, InputError
 from mmhandlers.media.pauses import cut_at_pauses, is_silence
 from tests import recipes
 from tests.inputs import b64, edit_json, sound, user, wav
+from tests.media.files import sound as files_sound
+from tests.media.recordings import muxed, voice
 from tests.spy import assert_same_inputs, inputs_for, prompts_for, text_for
 
 QWEN = "qwen2_audio"
@@ -118,6 +120,38 @@ def test_start_and_end_pick_a_stretch(handler):
     assert (segment["start"], segment["end"]) == (1, 3.5)
     with pytest.raises(InputError, match=r"lasts 5\.00 s"):
         handler(QWEN)({"audio": wav(recording), "start": 5})
+
+
+def test_a_stretch_alone_counts_against_the_limit(handler):
+    short = handler(QWEN, max_seconds=3)
+    (segment,) = short({"audio": wav(sound(1, 9)), "start": 6, "segments": True})["segments"]
+    assert (segment["start"], segment["end"]) == (6, 9)
+    with pytest.raises(InputError, match="'start' and 'end'"):
+        short({"audio": wav(sound(1, 9))})
+    with pytest.raises(InputError, match="Invalid start: it should come before 'end'"):
+        short({"audio": wav(sound(1, 9)), "start": 2, "end": 2})
+
+
+def test_what_was_not_heard_is_in_the_reply_and_can_be_chosen(handler):
+    ann, bob = voice(0, 8), voice(1, 8)
+    files = {
+        "track": muxed("matroska", "pcm_f32le", {0: ann}, {0: bob}),
+        "channel": files_sound(np.stack([ann, bob], axis=1), 16_000, subtype="FLOAT"),
+    }
+    alone = inputs_for(handler(QWEN), {"audio": bob, "sample_rate": 16_000})
+    for option, data in files.items():
+        warning = handler(QWEN)({"audio": data, "max_new_tokens": 1})["warnings"][0]
+        assert warning.startswith("audio has") and f"'{option}'" in warning
+        assert_same_inputs(inputs_for(handler(QWEN), {"audio": data, option: 2}), alone)
+
+
+def test_segments_are_timed_on_the_files_clock(handler):
+    data = muxed("matroska", "pcm_s16le", {5: voice(0, 2), 60: voice(1, 3)})
+    for start, first in [(0, 5), (59, 59)]:
+        segments = handler(QWEN)({"audio": data, "start": start, "segments": True, "max_new_tokens": 1})[
+            "segments"
+        ]
+        assert (segments[0]["start"], segments[-1]["end"]) == (first, 63)
 
 
 def test_segments_answer_each_window_as_if_it_were_sent_alone(handler):

@@ -25,6 +25,8 @@ logger = logging.getLogger(__name__)
 MEDIA_FIELDS = {key for kind in MEDIA for key in CONTENT[kind]}
 TEXT_SUFFIXES = (".txt", ".md")
 CLUTTER = ("Thumbs.db", "desktop.ini")
+# Options of audio-chat that are also the usual names of a catalogue's columns.
+NEVER_FROM_COLUMNS = ("track", "channel")
 MOST_NAMES = 20  # of fields, in the line that describes the input
 
 
@@ -110,6 +112,10 @@ class Source:
     def item(self, row: Row) -> dict[str, Any]:
         """The row with its files read. They are the user's own, so the guard on paths does not apply."""
         item = dict(row.fields)
+        if item.keys() & {*CONTENT["audio"], "messages"}:
+            item = {name: value for name, value in item.items() if name not in NEVER_FROM_COLUMNS}
+            shared = self._shared_beside({"parameters": item.get("parameters")})
+            item |= {name: shared[name] for name in NEVER_FROM_COLUMNS if name in shared}
         for name in item.keys() & MEDIA_FIELDS:
             # A path from the command line starts from the working folder.
             start = Path() if item[name] is self.shared.get(name) else self.path.parent

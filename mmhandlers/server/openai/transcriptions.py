@@ -12,7 +12,8 @@ from mmhandlers.server.openai.streaming import Event, Stream, event_response
 from mmhandlers.server.openai.texts import text_of
 from mmhandlers.server.parameters import honoured, require_kind, warnings_of
 
-KNOWN = ("file", "language", "prompt", "response_format", "stream", "temperature")
+LISTENING = ("start", "end", "track", "channel")  # ours, for what OpenAI has no word
+KNOWN = ("file", "language", "prompt", "response_format", "stream", "temperature", *LISTENING)
 NEUTRAL = {"chunking_strategy": ("auto",)}
 UPLOAD_FIELD = "messages[0].content[0]"
 INSTRUCTION = "Transcribe this audio."  # for a model that can do other things too
@@ -67,7 +68,7 @@ def _item(fields: dict[str, Any], only_transcribes: bool) -> dict[str, Any]:
         raise InputError("Whisper is given no text here, so leave it out.", field="prompt")
     return {
         "messages": [{"role": "user", "content": content}],
-        "language": fields.get("language"),
+        **{name: fields.get(name) for name in ("language", *LISTENING)},
         "temperature": fields.get("temperature", 0),
         "segments": True,  # each window gets its own token limit, so a long recording is not cut short
     }
