@@ -15,6 +15,7 @@ from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.checkpoint.placement import Placement, choose_device, free_unused_memory
 from mmhandlers.engine.engine import DeviceThread, Engine
 from mmhandlers.errors import InferenceError, MMHandlersError, StartupError
+from mmhandlers.media import workers
 from mmhandlers.media.ahead import on_a_passing_thread
 from mmhandlers.media.budget import Budget
 from mmhandlers.models.registry import family_of
@@ -43,6 +44,7 @@ class Service:
         self.settings = settings = load_settings(folder, **overrides)
         task_type, files = choose_task_and_weights(folder, settings)
         helpers = helper_files(task_type, folder)
+        workers.start_early()
         self.engine, predictors, where = on_a_passing_thread(
             _start_engine, task_type, files, helpers, settings
         )

@@ -56,6 +56,7 @@ class Settings(BaseSettings):
     trust_remote_code: bool = False
     max_pixels: PositiveInt | None = None
     pdf_dpi: PositiveInt = 200
+    font_dir: DirectoryPath | None = None
     quantize: Literal["int8", "int4"] | None = None
 
     embedding_recipe: Literal["existing", "official", "reranker"] | None = None
@@ -91,6 +92,8 @@ class Settings(BaseSettings):
     # Limits on one file.
     max_file_bytes: PositiveInt = 200 * MB
     max_image_pixels: PositiveInt = 250_000_000
+    decode_mb: PositiveInt = 1_000
+    decode_timeout: PositiveFloat = 60
     # Limits on a whole request.
     max_request_bytes: PositiveInt = 1_000 * MB
     max_request_pixels: PositiveInt = 4_000_000_000

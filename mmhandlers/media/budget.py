@@ -3,12 +3,16 @@
 import threading
 import time
 from collections import defaultdict
-from typing import Literal
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
 
 from mmhandlers.errors import LimitError
 from mmhandlers.settings import PREFIX, Settings
 
 Resource = Literal["bytes", "pixels", "pages", "seconds", "frames"]
+LOOK_SECONDS = 0.05  # a deadline can be moved while a thread waits
+
+T = TypeVar("T")
 
 # The setting that caps each resource, and the caller's way out.
 LIMITS: dict[Resource, tuple[str, str]] = {
@@ -38,6 +42,18 @@ class Budget:
             raise self.refusal(
                 "request_timeout", "the request took more than {} seconds", "Send less at once"
             )
+
+    def wait_for(self, changed: threading.Condition, ready: Callable[[], T | None]) -> T:
+        """Wait on a held condition until `ready` gives something, or the time is up."""
+        while not (value := ready()):
+            self.check_time()
+            changed.wait(LOOK_SECONDS)
+        return value
+
+    def snapshot(self) -> dict[str, Any]:
+        """What a worker process needs to check the limits itself."""
+        with self._lock:
+            return {"settings": self.settings, "deadline": self.deadline, "_spent": self._spent.copy()}
 
     def check_file(self, size: int) -> None:
         """Refuse a file of `size` bytes that is too large alone, or for what is left."""

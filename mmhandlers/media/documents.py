@@ -1,23 +1,25 @@
 """Every still picture as a document of pages: a photo has one, a PDF or a TIFF may have many."""
 
+import math
 import re
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from PIL import Image
-from PIL.TiffImagePlugin import TiffImageFile
 
 from mmhandlers.errors import MediaError
-from mmhandlers.media import bitmaps, pdf
+from mmhandlers.media import pdf, workers
+from mmhandlers.media.allowance import decoding
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.failures import damaged, failing_as
+from mmhandlers.media.images import BYTES_PER_PIXEL, Header, is_animated, read_headers, read_image
+from mmhandlers.media.notes import Notes
 from mmhandlers.media.pixels import upright_rgb
 from mmhandlers.media.sniff import is_pdf
 
-ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # in the others, further pictures are not frames
 PAGE_RANGE = re.compile(r"\s*([0-9]{1,9})\s*(?:(-)\s*([0-9]{1,9})?\s*)?")
 
 Draw = Callable[[int, int | None], Image.Image]  # from a page's number, and the pixels that are enough
@@ -35,9 +37,11 @@ class Document:
     _draw: Draw
     _budget: Budget
     _paid_pixels: list[int] = field(default_factory=list)  # a list, so that they are refunded only once
+    pixels: int | None = None  # of a single image
+    warnings: tuple[str, ...] = ()  # about the whole file; each reads on from the name of its field
 
     def render(self, number: int, max_pixels: int | None = None) -> Image.Image:
-        """One page as upright RGB over white. `max_pixels` bounds a PDF page, and a JPEG draft."""
+        """One page as upright RGB over white. `max_pixels` bounds a PDF page, and says what is enough."""
         self._budget.check_time()
         try:
             with failing_as(damaged("image")):
@@ -60,17 +64,17 @@ def open_document(
     budget.check_time()
     with failing_as(damaged("image")):
         if isinstance(data, Image.Image):
-            if data.format == "TIFF" and getattr(data, "is_animated", False):
-                raise MediaError("a PIL image shows one page of a multi-page TIFF. Send the file's bytes.")
-            return _single(data, lambda _: _from_pil(data, as_viewed), pages, budget)
+            return _open_pil(data, pages, budget, as_viewed)
         if is_pdf(data):
-            count = pdf.count_pages(data, password, budget)
-            draw = partial(pdf.render_page, data, password, budget)
-            return _paged(select_pages(pages, count, budget), draw, budget)
-        image = bitmaps.open_bitmap(data, budget)
-        if isinstance(image, TiffImageFile):
-            return _open_tiff(data, image, pages, budget, as_viewed)
-        return _single(image, partial(_decode, data, budget, as_viewed, None), pages, budget)
+            return _open_pdf(pdf.PdfFile(data, password, as_viewed), pages, budget)
+        headers = read_headers(data, budget, wants_all=not pages)
+        read = partial(read_image, data, budget, as_viewed)
+        if len(headers) == 1:
+            return _single(headers[0], partial(read, headers[0]), pages, budget)
+        numbers = select_pages(pages, len(headers), budget)
+        for number in numbers:
+            budget.check_picture(*headers[number - 1].size)
+        return _paged(numbers, lambda number, enough: read(headers[number - 1], enough), budget)
 
 
 def select_pages(pages: str | None, count: int, budget: Budget) -> tuple[int, ...]:
@@ -95,17 +99,16 @@ def select_pages(pages: str | None, count: int, budget: Budget) -> tuple[int, ..
 
 
 def _single(
-    image: Image.Image, decode: Callable[[int | None], Image.Image], pages: str | None, budget: Budget
+    header: Header, decode: Callable[[int | None], Image.Image], pages: str | None, budget: Budget
 ) -> Document:
-    numbers = select_pages(pages, 1, budget)
-    if not image.width or not image.height:
+    numbers, pixels = select_pages(pages, 1, budget), math.prod(header.size)
+    if not pixels:
         raise MediaError("the image has no pixels. Send one of at least 1 x 1.")
-    budget.check_picture(*image.size)
-    with _load_lock:
-        animated = image.format in ANIMATED_FORMATS and bool(getattr(image, "is_animated", False))
-    pixels = image.width * image.height
+    budget.check_picture(*header.size)
     budget.spend("pixels", pixels)
-    return Document(numbers, False, animated, lambda _, enough: decode(enough), budget, [pixels])
+    return Document(
+        numbers, False, header.animated, lambda _, enough: decode(enough), budget, [pixels], pixels
+    )
 
 
 def _paged(numbers: tuple[int, ...], draw: Draw, budget: Budget) -> Document:
@@ -113,30 +116,29 @@ def _paged(numbers: tuple[int, ...], draw: Draw, budget: Budget) -> Document:
     return Document(numbers, True, False, draw, budget)
 
 
-def _open_tiff(
-    data: bytes, image: TiffImageFile, pages: str | None, budget: Budget, as_viewed: bool
-) -> Document:
-    found: list[bitmaps.TiffPage] = []
-    for page in bitmaps.tiff_pages(image, budget):
-        found.append(page)
-        if not pages and len(found) > 1:
-            budget.check("pages", len(found))
-    if len(found) == 1:
-        decode = partial(_decode, data, budget, as_viewed, found[0])
-        return _single(bitmaps.open_page(data, budget, found[0]), decode, pages, budget)
-    numbers = select_pages(pages, len(found), budget)
-    for number in numbers:
-        budget.check_picture(*found[number - 1].size)
-    return _paged(numbers, lambda n, _: _decode(data, budget, as_viewed, found[n - 1], None), budget)
+def _open_pdf(file: pdf.PdfFile, pages: str | None, budget: Budget) -> Document:
+    survey = workers.call(budget, pdf.survey, file)
+
+    def draw(number: int, enough: int | None) -> Image.Image:
+        with decoding(min(enough or pdf.MAX_PIXELS, pdf.MAX_PIXELS) * BYTES_PER_PIXEL, budget):
+            return workers.call(budget, pdf.read_page, file, survey, budget, number, enough).image()
+
+    document = _paged(select_pages(pages, survey.pages, budget), draw, budget)
+    return replace(document, warnings=survey.warnings)
 
 
-def _decode(
-    data: bytes, budget: Budget, as_viewed: bool, page: bitmaps.TiffPage | None, enough: int | None
-) -> Image.Image:
-    return bitmaps.decode_bitmap(data, budget, page, enough, as_viewed).image
-
-
-def _from_pil(image: Image.Image, as_viewed: bool) -> Image.Image:
+def _open_pil(image: Image.Image, pages: str | None, budget: Budget, as_viewed: bool) -> Document:
+    if image.format == "TIFF" and getattr(image, "is_animated", False):
+        raise MediaError("a PIL image shows one page of a multi-page TIFF. Send the file's bytes.")
+    budget.check_picture(*image.size)
     with _load_lock:
-        image.load()
-    return upright_rgb(image, borrowed=True, as_viewed=as_viewed).image
+        header = Header(image.size, is_animated(image))
+
+    def decode(_: int | None) -> Image.Image:
+        with decoding(math.prod(header.size) * BYTES_PER_PIXEL, budget):
+            with _load_lock:
+                image.load()
+            decoded = upright_rgb(image, borrowed=True, as_viewed=as_viewed)
+        return Notes(decoded.warnings).on(decoded.image)
+
+    return _single(header, decode, pages, budget)

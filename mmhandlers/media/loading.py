@@ -9,6 +9,7 @@ import numpy as np
 from PIL import Image
 
 from mmhandlers.errors import InputError, MediaError
+from mmhandlers.media import workers
 from mmhandlers.media.ahead import map_ahead
 from mmhandlers.media.audio import Sound, convert_samples, decode_audio
 from mmhandlers.media.budget import Budget
@@ -25,11 +26,12 @@ from mmhandlers.media.parts import (
     parts_of,
     replace_parts,
 )
-from mmhandlers.media.sniff import detect_kind
+from mmhandlers.media.sniff import detect_kind, image_format, is_pdf
 from mmhandlers.media.sources import read_source
 from mmhandlers.media.video import open_video
 
 SIDE_BY_SIDE = 8  # mostly waiting on the network, so more than there are cores
+SAMPLE_BYTES = 4
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,13 @@ class Intake:
     kinds: tuple[str, ...]
     sample_rate: int = 16_000
     as_viewed: bool = True  # False keeps the pixels that existing indexes were made from, and warns instead
+
+
+def kind_of(data: bytes, budget: Budget) -> str:
+    """Tell what a file is. Where that takes FFmpeg, it is asked in a worker."""
+    if is_pdf(data) or image_format(data):
+        return detect_kind(data)
+    return workers.call(budget, detect_kind, data)
 
 
 class Loader:
@@ -73,7 +82,7 @@ class Loader:
                 if reference.kind == "audio":
                     return (self._samples(reference, source),)
                 frames = map_ahead(partial(self._frame, reference), source, SIDE_BY_SIDE)
-                return (Video(tuple(frames), reference.field, reference.sizing),)
+                return (Video(tuple(frames), reference.field, reference.sizing, self.budget),)
             if isinstance(source, Image.Image):
                 return self._pictures(reference, source)
             return self._file(reference, read_source(source, self.budget))
@@ -81,14 +90,20 @@ class Loader:
     def _file(self, reference: Reference, data: bytes) -> tuple[Part, ...]:
         kind = self._kind_of(data) if reference.kind == "file" else reference.kind
         if kind == "audio":
-            rate = self.intake.sample_rate
-            return (self._audio(reference, decode_audio(data, self.budget, rate, self.listening)),)
+            return (self._audio(reference, self._listen(data)),)
         if kind == "video":
-            return (Video(open_video(data, self.budget), reference.field, reference.sizing),)
+            video = workers.call(self.budget, open_video, data, self.budget)
+            return (Video(video, reference.field, reference.sizing, self.budget),)
         return self._pictures(reference, data)
 
+    def _listen(self, data: bytes) -> Sound:
+        """Decode a recording in a worker, which may grow by the samples that the limit on seconds allows."""
+        budget, rate = self.budget, self.intake.sample_rate
+        samples = int(budget.settings.max_seconds * rate) * SAMPLE_BYTES
+        return workers.call(budget, decode_audio, data, budget, rate, self.listening, spare_bytes=samples)
+
     def _kind_of(self, data: bytes) -> str:
-        kind: str = detect_kind(data)
+        kind = kind_of(data, self.budget)
         if kind == "document":
             kind = "image"
         elif kind == "video" and "audio" in self.intake.kinds:
@@ -125,6 +140,7 @@ class Loader:
         )
         if document.animated:
             self.warnings.append(f"{reference.field} is an animation; only its first frame was used.")
+        self.warnings += [f"{reference.field} {warning}" for warning in document.warnings]
         digest = hashlib.sha256(data).digest() if isinstance(data, bytes) else None
         return tuple(
             Picture(
@@ -133,6 +149,8 @@ class Loader:
                 reference.sizing,
                 page=number if document.paged else None,
                 identity=digest and (digest, number, self.intake.as_viewed),
+                pixels=document.pixels,
+                budget=self.budget,
             )
             for number in document.numbers
         )

@@ -14,6 +14,7 @@ import numpy as np
 from PIL import Image
 
 from mmhandlers.errors import InputError
+from mmhandlers.media.budget import Budget
 from mmhandlers.media.video import VideoFile
 
 Kind = Literal["image", "audio", "video", "file"]
@@ -68,6 +69,8 @@ class Picture:
     sizing: Sizing = Sizing()
     page: int | None = None
     identity: Hashable | None = None  # equal for equal content; None when it is not known
+    pixels: int | None = dataclasses.field(default=None, compare=False)  # where a header tells them
+    budget: Budget | None = dataclasses.field(default=None, repr=False, compare=False)  # of its request
     _origin: tuple[Any, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -156,6 +159,7 @@ class Video:
     frames: VideoFile | tuple[Picture, ...]
     field: str
     sizing: Sizing = Sizing()
+    budget: Budget | None = dataclasses.field(default=None, repr=False, compare=False)  # of its request
 
 
 Part = Text | Picture | Audio | Video | Reference

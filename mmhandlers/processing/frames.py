@@ -16,6 +16,7 @@ from torchvision.transforms.functional import pil_to_tensor, resize
 from transformers.video_utils import VideoMetadata
 
 from mmhandlers.errors import InputError
+from mmhandlers.media import workers
 from mmhandlers.media.parts import Part, Picture, Sizing, Text, Video, naming
 from mmhandlers.media.video import VideoFile
 from mmhandlers.processing.sizing import Size, pad_strip, shrink, snap, snap_sized
@@ -40,12 +41,14 @@ class Selection:
     warnings: tuple[str, ...] = ()
 
     def images(self) -> Iterator[Image.Image]:
-        frames = self.video.frames
+        frames, budget = self.video.frames, self.video.budget
         with naming(self.video.field):
-            if isinstance(frames, VideoFile):
+            if not isinstance(frames, VideoFile):
+                yield from (frames[index].render(None) for index in self.indices)
+            elif budget is None:  # a task's own
                 yield from frames.frames(self.indices)
             else:
-                yield from (frames[index].render(None) for index in self.indices)
+                yield from workers.stream(budget, VideoFile.frames, frames, self.indices)
 
     def describe(self) -> dict[str, object]:
         return {"frames": len(self.indices), "times": [round(time, 3) for time in self.times]}

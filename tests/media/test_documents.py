@@ -118,7 +118,7 @@ def test_pdf_resolution():
     letter = blank_pdf(612, 792)
     assert render(letter).size == (1700, 2200)
     assert render(letter, pdf_dpi=72).size == (612, 792)
-    assert render(blank_pdf(14400, 7200)).size == (3500, 1750)
+    assert render(blank_pdf(14400, 7200)).size == (4948, 2474)
     for cap in (1, 784, 100_000):
         page = open_document(letter, budget()).render(1, cap)
         assert cap * 0.9 <= page.width * page.height <= cap

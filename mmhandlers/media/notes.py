@@ -1,0 +1,22 @@
+"""What a decoder found out about a picture. It travels in the image's `info`, through crops and turns."""
+
+from dataclasses import dataclass
+
+from PIL import Image
+
+KEY = "mmhandlers"
+
+
+@dataclass(frozen=True)
+class Notes:
+    warnings: tuple[str, ...] = ()  # each reads on from the picture's name: "Page 2 of image " + warning
+    type_pixels: float | None = None  # how high a PDF page's text was drawn; None where it has none
+
+    def on(self, image: Image.Image) -> Image.Image:
+        if self != Notes():
+            image.info[KEY] = self
+        return image
+
+
+def notes_of(image: Image.Image) -> Notes:
+    return image.info.get(KEY, Notes())
