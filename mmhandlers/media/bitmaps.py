@@ -25,6 +25,7 @@ from mmhandlers.errors import LimitError, MediaError
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.failures import damaged
 from mmhandlers.media.pixels import NARROW_SPAN, Decoded, from_deep, upright_rgb
+from mmhandlers.media.profiles import note_colour_codes
 from mmhandlers.media.sniff import image_format
 
 # Called directly: Image.open knows formats that start programs, and its global pixel limit is below ours.
@@ -100,6 +101,7 @@ def decode_bitmap(
     if enough_pixels and budget.settings.jpeg_draft:  # only JPEG can be decoded at a half, quarter or eighth
         scale = math.sqrt(enough_pixels / (image.width * image.height))
         image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
+    note_colour_codes(image, data)
     layout = _layout(image)
     if layout in KEY_SCALES and "transparency" in image.info:  # Pillow scales the pixels but not the key
         image.info["transparency"] = image.info["transparency"] % 256 * KEY_SCALES[layout]

@@ -37,9 +37,13 @@ def open_container(data: bytes, unknown: str, probe_with: Collection[str] = ()) 
         return av.open(io.BytesIO(data), "r", options=options, metadata_errors="replace")
 
 
+def video_streams(container: InputContainer) -> list[av.VideoStream]:
+    """The streams of moving pictures, which cover art is not."""
+    return [stream for stream in container.streams.video if not stream.disposition & Disposition.attached_pic]
+
+
 def video_stream(container: InputContainer) -> av.VideoStream | None:
-    """The first stream of moving pictures, which cover art is not."""
-    return next((s for s in container.streams.video if not s.disposition & Disposition.attached_pic), None)
+    return next(iter(video_streams(container)), None)
 
 
 def is_supported(stream: Stream) -> bool:

@@ -92,7 +92,8 @@ class Loader:
         if kind == "audio":
             return (self._audio(reference, self._listen(data)),)
         if kind == "video":
-            video = workers.call(self.budget, open_video, data, self.budget)
+            video = workers.call(self.budget, open_video, data, self.budget, self.intake.as_viewed)
+            self.warnings += [f"{reference.field} {warning}" for warning in video.warnings]
             return (Video(video, reference.field, reference.sizing, self.budget),)
         return self._pictures(reference, data)
 

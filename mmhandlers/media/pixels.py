@@ -1,14 +1,14 @@
-"""From a decoded image of any mode to upright 8-bit RGB over white."""
+"""From a decoded image of any mode to upright 8-bit sRGB, as a viewer shows it."""
 
-import io
-from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image
 
 from mmhandlers.errors import MediaError
-from mmhandlers.media.proportions import true_size
+from mmhandlers.media.backdrop import WHITE, backdrop_for, flatten
+from mmhandlers.media.profiles import Conversion, conversion_of, inks_to_rgb, profile_space
+from mmhandlers.media.proportions import pixel_shape, with_square_pixels
 from mmhandlers.media.viewing import not_corrected
 
 # What makes an image upright, by its EXIF orientation.
@@ -23,6 +23,13 @@ TURNS = {
 }
 # Deep values that span less than this share of their scale would look blank, so they are stretched.
 NARROW_SPAN = 1 / 4
+# A correction that is left out is warned of when it is larger than these.
+NOTICED_STRETCH = 1.1
+NOTICED_SHIFT = 8  # levels
+INKS_LOST = (
+    "was turned from CMYK into RGB without its profile before it arrived, so its colours are off. "
+    "Send the file as base64."
+)
 
 
 class Decoded(NamedTuple):
@@ -31,44 +38,68 @@ class Decoded(NamedTuple):
 
 
 def upright_rgb(image: Image.Image, *, borrowed: bool = False, as_viewed: bool = True) -> Decoded:
-    """A new RGB image with no metadata, so that nothing later can turn it again.
+    """Make a new RGB image with no metadata, so that nothing later can turn or convert it again.
 
     It may share its pixels with `image`, unless that is `borrowed`: a 200 MP photo takes 800 MB.
     """
     image.load()  # first, because loading a TIFF applies its orientation and removes the tag
-    turn = _turn(image)
-    rgb = to_rgb(image)
-    warnings = []
-    if (size := true_size(image)) != image.size:
-        if as_viewed:
-            rgb = rgb.resize(size)
-        else:
-            warnings.append(not_corrected("has pixels that are not square, and was read out of proportion"))
+    turn, shape = _turn(image), pixel_shape(image)
+    rgb, warnings = to_rgb(image, conversion_of(image), as_viewed)
+    if as_viewed and shape != 1:
+        rgb = with_square_pixels(rgb, shape)
+    elif max(shape, 1 / shape) > NOTICED_STRETCH:
+        warnings += (not_corrected("has pixels that are not square, and was read out of proportion"),)
+    if image.mode == "RGB" and image.format is None and profile_space(image) == b"CMYK":
+        warnings += (INKS_LOST,)
     if turn is not None:
         rgb = rgb.transpose(turn)
     elif rgb is image:
         rgb = image.copy() if borrowed else image._new(image.im)
     rgb.info = {}
-    return Decoded(rgb, tuple(warnings))
+    return Decoded(rgb, warnings)
 
 
-def to_rgb(image: Image.Image) -> Image.Image:
-    """The image as RGB over white; the same object if it is that already."""
+def to_rgb(image: Image.Image, convert: Conversion | None, as_viewed: bool) -> Decoded:
+    """Give the image as opaque sRGB; the same object if it is that already.
+
+    Without `as_viewed`, `convert` is not applied and the backdrop is always white.
+    """
+    colours, warnings = _eight_bits(image), []
+    backdrop = backdrop_for(colours) if colours.mode == "RGBA" else WHITE
+    if not as_viewed:
+        if backdrop != WHITE:
+            warnings.append(
+                not_corrected("is light on a transparent ground, and was read over white, which hides it")
+            )
+        if convert and _shift(colours, convert) > NOTICED_SHIFT:
+            warnings.append(not_corrected("is not in sRGB, and was read in the wrong colours"))
+        convert, backdrop = None, WHITE
+    return Decoded(_opaque(colours, convert, backdrop), tuple(warnings))
+
+
+def _eight_bits(image: Image.Image) -> Image.Image:
+    """RGB, or RGBA if it has transparency."""
     if image.mode == "F" or image.mode.startswith("I"):
         return from_deep(np.asarray(image), image.info.get("transparency"))
-    if image.has_transparency_data:
-        rgba = (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
-        white = Image.new("RGB", image.size, "white")
-        white.paste(rgba, mask=rgba)
-        return white
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        with suppress(OSError, ImageCms.PyCMSError):  # a broken profile leaves the plain formula
-            inks = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-            flags = ImageCms.Flags.BLACKPOINTCOMPENSATION
-            intent = ImageCms.Intent.RELATIVE_COLORIMETRIC
-            screen = ImageCms.createProfile("sRGB")
-            return ImageCms.buildTransform(inks, screen, "CMYK", "RGB", intent, flags=flags).apply(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
+    if image.has_transparency_data and image.mode != "RGBA":
+        return (image.convert("LA") if image.mode == "La" else image).convert("RGBA")
+    if image.mode == "CMYK":
+        return inks_to_rgb(image)
+    return image if image.mode in ("RGB", "RGBA") else image.convert("RGB")
+
+
+def _opaque(colours: Image.Image, convert: Conversion | None, backdrop: int) -> Image.Image:
+    if colours.mode == "RGB":
+        return convert(colours) if convert else colours
+    return flatten(convert(colours.convert("RGB")) if convert else colours, colours, backdrop)
+
+
+def _shift(colours: Image.Image, convert: Conversion) -> float:
+    """By how many levels a conversion moves the picture on average, apart from a white ground."""
+    sample = colours.resize((64, 64), Image.Resampling.NEAREST)
+    before, after = (np.asarray(_opaque(sample, each, WHITE), int) for each in (None, convert))
+    content = before.min(axis=2) < 250
+    return float(np.abs(after - before)[content].mean()) if content.any() else 0
 
 
 def from_deep(values: np.ndarray, transparent: int | tuple[int, ...] | None) -> Image.Image:

@@ -16,7 +16,7 @@ from mmhandlers.media import containers
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.failures import damaged, failing_as
 from mmhandlers.media.integrity import check_whole
-from mmhandlers.media.pixels import to_rgb
+from mmhandlers.media.video_colour import beyond_correction, frame_rgb
 
 MAX_FPS = 240  # with max_seconds, bounds the list of frames
 # What makes a frame upright, by the signs of a, b, c and d in its display matrix.
@@ -48,8 +48,8 @@ class _Index:
 class VideoFile:
     """A video's timeline. It holds the file's bytes and no frames."""
 
-    def __init__(self, data: bytes, budget: Budget) -> None:
-        self._data, self._budget = data, budget
+    def __init__(self, data: bytes, budget: Budget, as_viewed: bool) -> None:
+        self._data, self._budget, self._as_viewed = data, budget, as_viewed
         with containers.open_container(data, UNKNOWN) as container:
             stream = _picture_track(container, budget)
             if containers.runs_past(data, stream, budget.settings.max_seconds):
@@ -58,6 +58,7 @@ class VideoFile:
             tick = stream.time_base or Fraction(0)
             rates = [rate for rate in (stream.guessed_rate, stream.average_rate, stream.base_rate) if rate]
             self._aspect = float(stream.sample_aspect_ratio or 1)
+            self.warnings = _not_seen(container)  # each reads on from the name of a field
         check_whole(data, "video", budget)
         first, (above, below) = self._index.stamps[0], tick.as_integer_ratio()
         self.times: Sequence[float] = tuple((stamp - first) * above / below for stamp in self._index.stamps)
@@ -67,6 +68,9 @@ class VideoFile:
         self._turn = _turn(frame)
         self._stored_size = max(round(frame.width * self._aspect), 1), frame.height
         budget.check_picture(*self._stored_size)
+        self.warnings += beyond_correction(data, frame) + (
+            () if as_viewed else frame_rgb(frame, False).warnings
+        )
         sideways = self._turn is not None and self._turn.name not in (
             "FLIP_LEFT_RIGHT",
             "FLIP_TOP_BOTTOM",
@@ -87,10 +91,8 @@ class VideoFile:
             with failing_as(damaged("video")):
                 for frame in self._decode(indices):
                     self._budget.check_time()
-                    has_alpha = any(component.is_alpha for component in frame.format.components)
-                    values = frame.to_ndarray(format="rgba" if has_alpha else "rgb24")
                     # Stretches pixels that are not square, and frames of a stream that changes its size.
-                    picture = to_rgb(Image.fromarray(values)).resize(self._stored_size)
+                    picture = frame_rgb(frame, self._as_viewed).image.resize(self._stored_size)
                     yield picture if self._turn is None else picture.transpose(self._turn)
         except MediaError:
             self._budget.refund("frames", len(indices))
@@ -151,10 +153,10 @@ class _Reader:
         yield from decoder.decode(None)
 
 
-def open_video(data: bytes, budget: Budget) -> VideoFile:
+def open_video(data: bytes, budget: Budget, as_viewed: bool = True) -> VideoFile:
     """Read a video's timeline and size, and check them against the limits."""
     with failing_as(damaged("video")):
-        return VideoFile(data, budget)
+        return VideoFile(data, budget, as_viewed)
 
 
 def _picture_track(container: InputContainer, budget: Budget) -> av.VideoStream:
@@ -164,6 +166,12 @@ def _picture_track(container: InputContainer, budget: Budget) -> av.VideoStream:
     containers.check_codec(stream, "H.264, H.265, VP9 or AV1")
     budget.check_picture(stream.codec_context.width, stream.codec_context.height)
     return stream
+
+
+def _not_seen(container: InputContainer) -> tuple[str, ...]:
+    count = len(containers.video_streams(container))
+    warning = f"has {count} video tracks, and only the first was seen. Send another in a file of its own."
+    return (warning,) if count > 1 else ()
 
 
 def _too_long(budget: Budget) -> LimitError:
