@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from PIL import Image
 
 KEY = "mmhandlers"
+LEGIBLE_PIXELS = 6  # the size of type, below which its letters run together
 
 
 @dataclass(frozen=True)

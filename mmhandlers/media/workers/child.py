@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib
+import logging
 import os
 import resource
 import select
@@ -121,7 +122,7 @@ def main(descriptor: int, parent: int) -> None:
     if os.getppid() != parent:  # it ended before that
         return
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    for name in ("loading", "pdf"):  # every decoder, so that no job's caps pay for imports
-        importlib.import_module(f"mmhandlers.media.{name}")
+    importlib.import_module("mmhandlers.media.loading")  # every decoder, so that no job's caps pay for it
+    logging.disable()  # the parent reports; pypdfium2 would print advice on installing it
     with suppress(EOFError, ConnectionError):
         Child(socket.socket(fileno=descriptor)).serve()
