@@ -23,6 +23,8 @@ class Replica:
         try:
             # A thread for each request, so that they share the replica's batches.
             return JSONResponse(await asyncio.to_thread(self.handler, body))
+        except mmhandlers.BusyError as error:
+            return JSONResponse({"error": str(error)}, 503)
         except mmhandlers.MMHandlersError as error:
             return JSONResponse(
                 {"error": str(error)}, 400 if isinstance(error, mmhandlers.InputError) else 500

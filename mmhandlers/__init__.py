@@ -5,6 +5,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from mmhandlers.errors import (
+    BusyError,
     DeadlineError,
     InferenceError,
     InputError,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "BusyError",
     "DeadlineError",
     "EndpointHandler",
     "InferenceError",

@@ -41,6 +41,18 @@ class DeadlineError(LimitError):
     """The request ran out of time."""
 
 
+class TransientError(InferenceError):
+    """The fault need not be the input's, so the same request may succeed later."""
+
+
+class UnavailableError(TransientError):
+    """The model is busy or out of reach."""
+
+
+class BusyError(DeadlineError, UnavailableError):
+    """The request ran out of time, mostly while it waited for other requests."""
+
+
 class RemoteCodeError(StartupError):
     """The model needs Python code from its repo, and that is not trusted."""
 

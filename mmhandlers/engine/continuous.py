@@ -11,7 +11,7 @@ from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.engine.model_runner import ModelRunner, Readout
 from mmhandlers.engine.pauses import Abandoned, pausing
 from mmhandlers.engine.scheduler import Scheduler
-from mmhandlers.engine.sequence import Chunk
+from mmhandlers.engine.sequence import CheckWanted, Chunk, requests_of
 from mmhandlers.engine.steps import Budgets, Encode, Forward, Step
 from mmhandlers.errors import MMHandlersError, OutOfMemory, detached
 
@@ -28,11 +28,16 @@ class ContinuousBatching:
         self.overflow = overflow
         self.arrivals: deque[list[Answer]] = deque()  # any thread may append
         self._in_flight: Readout | None = None
+        self._served: frozenset[CheckWanted] = frozenset()
         self._resumed = 0.0  # when the tower's turn began
 
     @property
     def is_busy(self) -> bool:
         return bool(self.arrivals or self._in_flight) or self.scheduler.is_busy or self.overflow.is_busy
+
+    @property
+    def served(self) -> frozenset[CheckWanted]:
+        return self._served | self.overflow.served if self.scheduler.is_busy else self.overflow.served
 
     def step(self) -> None:
         if self.overflow.is_busy:
@@ -65,7 +70,7 @@ class ContinuousBatching:
 
     def _attempt(self, step: Step, paused: Encode | None) -> MMHandlersError | None:
         """Launch a step, or return why it failed."""
-        began = time.monotonic()
+        began, self._served = time.monotonic(), requests_of(step.sequences)
         try:
             if isinstance(step, Encode):
                 self._encode(step, gives_way=paused is None)
@@ -107,7 +112,7 @@ class ContinuousBatching:
         until = began + (began - self._resumed)
         while (taken := self._step(paused=step)) and (isinstance(taken, Encode) or time.monotonic() < until):
             pass
-        ended = time.monotonic()
+        ended, self._served = time.monotonic(), requests_of(step.sequences)
         self._resumed = ended + max(0, ended - until)  # what the others overran, the tower has to itself
 
     def _collect(self) -> None:

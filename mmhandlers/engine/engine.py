@@ -72,6 +72,14 @@ class DeviceThread:
                 self._changed.notify()
         return [job.future for job in jobs]
 
+    def is_serving_others(self, check_wanted: CheckWanted) -> bool:
+        """Tell whether the pass that runs now does nothing for this request. Any thread may ask."""
+        served = self._served()
+        return bool(served) and check_wanted not in served
+
+    def _served(self) -> frozenset[CheckWanted]:
+        return self._predictions.served
+
     def close(self) -> None:
         """End the thread and free its memory. What is still running fails."""
         with self._changed:
@@ -181,6 +189,10 @@ class Engine(DeviceThread):
         self.batching: Batching
         self.batching, self.batch_size = start_batching(self.model, self.settings)
         self.packer = WeightPacker(self.model, self.settings)
+
+    def _served(self) -> frozenset[CheckWanted]:
+        batching = vars(self).get("batching")  # gone once the engine has closed
+        return super()._served() or (batching.served if batching else frozenset())
 
     def _has_work(self) -> bool:
         return self.batching.is_busy or super()._has_work() or self._has_packing()

@@ -13,6 +13,7 @@ from mmhandlers.engine.answers import Answer, TextAnswer
 from mmhandlers.engine.faults import diagnose
 from mmhandlers.engine.pauses import Abandoned, pausing
 from mmhandlers.engine.sampler import Sampler, SerialSampler
+from mmhandlers.engine.sequence import CheckWanted, requests_of
 from mmhandlers.engine.steps import Backoff
 from mmhandlers.errors import MMHandlersError, OutOfMemory, detached
 from mmhandlers.network.model import Model
@@ -41,6 +42,7 @@ class PaddedBatching:
         self.batch_tokens = batch_tokens
         self.sampler: Sampler = SerialSampler()
         self.arrivals: deque[list[Answer]] = deque()  # any thread may append
+        self.served: frozenset[CheckWanted] = frozenset()
         self._most_rows = Backoff(batch_size)
         self._waiting: list[Answer] = []
         self._last_served: Hashable = None
@@ -57,8 +59,10 @@ class PaddedBatching:
             self._waiting += self.arrivals.popleft()
         self._waiting = [answer for answer in self._waiting if answer.still_wanted()]
         batch = self._choose() if self._waiting else []
+        self.served = requests_of(batch)
         if batch and (error := self._attempt(batch, between_tokens)):
             self._recover(batch, error)
+        self.served = frozenset()
         self._waiting = [answer for answer in self._waiting if not answer.done]
 
     def _choose(self) -> list[Answer]:

@@ -5,7 +5,7 @@ from collections.abc import Hashable, Mapping
 
 from mmhandlers.checkpoint.placement import empty_gpu_cache
 from mmhandlers.engine.faults import check_devices
-from mmhandlers.engine.sequence import CheckWanted, Sequence
+from mmhandlers.engine.sequence import CheckWanted, Sequence, requests_of
 from mmhandlers.errors import MMHandlersError, detached
 from mmhandlers.network.predictor import HelperPrompt, Predictor
 from mmhandlers.settings import MB
@@ -30,6 +30,7 @@ class Predictions:
     def __init__(self, predictors: Mapping[str, Predictor]) -> None:
         self.predictors = predictors
         self.arrivals: deque[list[Pending]] = deque()  # any thread may append
+        self.served: frozenset[CheckWanted] = frozenset()
         self._waiting: list[Pending] = []
 
     @property
@@ -45,7 +46,10 @@ class Predictions:
             predictor = self.predictors[first.prompt.helper]
             room = CPU_BATCH_BYTES if predictor.network.device.type == "cpu" else GPU_BATCH_BYTES
             size = max(1, min(BATCH_SIZE, room // first.prompt.nbytes))
-            self._run(predictor, [job for job in waiting if job.kind == first.kind][:size])
+            batch = [job for job in waiting if job.kind == first.kind][:size]
+            self.served = requests_of(batch)
+            self._run(predictor, batch)
+            self.served = frozenset()
         self._waiting = [job for job in waiting if not job.done]
 
     def _run(self, predictor: Predictor, batch: list[Pending]) -> None:

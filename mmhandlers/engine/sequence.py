@@ -75,6 +75,10 @@ class Sequence:
             self.future.set_exception(error.with_traceback(None))  # a traceback would keep tensors alive
 
 
+def requests_of(sequences: Iterable[Sequence]) -> frozenset[CheckWanted]:
+    return frozenset(sequence.check_wanted for sequence in sequences)
+
+
 class Chunk(NamedTuple):
     """The tokens of a sequence that one pass computes."""
 

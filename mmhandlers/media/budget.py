@@ -36,6 +36,7 @@ class Budget:
         self.deadline = time.monotonic() + settings.request_timeout
         self._spent: defaultdict[Resource, float] = defaultdict(float)
         self._lock = threading.Lock()
+        self.waited = self._waited_until = 0.0  # seconds that went on other requests' work
 
     def check_time(self) -> None:
         if time.monotonic() >= self.deadline:
@@ -86,6 +87,13 @@ class Budget:
     def refund(self, resource: Resource, amount: float) -> None:
         with self._lock:
             self._spent[resource] -= amount
+
+    def note_waiting(self, seconds: float) -> None:
+        """Count the last `seconds` as spent waiting for others: once, however many threads waited."""
+        with self._lock:
+            now = time.monotonic()
+            self.waited += min(seconds, now - self._waited_until)
+            self._waited_until = now
 
     def refusal(self, setting: str, cause: str, advice: str) -> LimitError:
         """The error for passing `setting`, whose value fills the {} in `cause`."""

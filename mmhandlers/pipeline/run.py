@@ -5,15 +5,17 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Se
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
 
 from mmhandlers.errors import DeadlineError, InferenceError, InputError, LimitError, MMHandlersError, detached
 from mmhandlers.media.ahead import map_ahead, on_a_passing_thread
 from mmhandlers.media.budget import Budget
-from mmhandlers.media.loading import SIDE_BY_SIDE, Loader
+from mmhandlers.media.loading import Loader
 from mmhandlers.payload.request import Item
+from mmhandlers.pipeline.deadline import check_time, time_is_up
 from mmhandlers.pipeline.details import with_details
+from mmhandlers.pipeline.openings import LOOK_SECONDS, Openings
 from mmhandlers.pipeline.rounds import Agenda, Branch, Slot
 from mmhandlers.processing.builder import Prompt
 from mmhandlers.processing.jobs import AnyJob, Result
@@ -35,6 +37,8 @@ class AnyEngine(Protocol):
     def encode(self, job: AnyJob) -> Prompt: ...
 
     def submit(self, prompts: Sequence[Prompt], check_wanted: Callable[[], None]) -> list[Future[Result]]: ...
+
+    def is_serving_others(self, check_wanted: Callable[[], None]) -> bool: ...
 
 
 @dataclass
@@ -67,32 +71,34 @@ class Run:
         self.budget = budget
         self.started = time.perf_counter()
         # No method: the engine would then hold the task's generators, and might be the one to close them.
-        self._check_time = partial(_check_time, budget)
-        self._time_is_up = partial(_time_is_up, budget)
+        self._check_time = partial(check_time, budget)
+        self._time_is_up = partial(time_is_up, budget)
         self._agenda = Agenda(task, self._time_is_up)
         self._works: dict[int, _Work] = {}
         self._outcomes: dict[int, Outcome] = {}
         self._queued: dict[Future[Result], tuple[Slot, int]] = {}  # with the prompt's bytes
         self._ended: SimpleQueue[Future[Result]] = SimpleQueue()
+        self._unsampled = 0.0  # seconds spent waiting on the engine since we looked whom it serves
 
     def answer(self, items: Iterable[Item | InputError]) -> list[Outcome]:
+        opened = Openings((partial(self._open, *each) for each in enumerate(items)), self.budget)
         try:
-            opened = map_ahead(self._open, enumerate(items), SIDE_BY_SIDE)
             while True:
                 for group in self._groups(map_ahead(self._encode, self._jobs(opened), ENCODERS)):
                     self._submit(group)
-                while self._queued and not self._agenda:
+                while self._queued and not self._agenda and not opened:
                     self._collect()
                 self._finish()
-                if not self._agenda:
+                if not self._agenda and not opened:
                     return [self._outcomes[number] for number in range(len(self._outcomes))]
         finally:
             self.budget.deadline = 0  # after an interrupt, this is what frees the engine
+            opened.close()
 
-    def _open(self, numbered: tuple[int, Item | InputError]) -> Branch | None:
+    def _open(self, number: int, item: Item | InputError) -> Branch | None:
         """Load an item's media, and run the task up to its first round."""
-        (number, item), began = numbered, time.perf_counter()
-        loaded = _attempt(self._load, item) if isinstance(item, Item) else item
+        began = time.perf_counter()
+        loaded = self._or_late(_attempt(self._load, item)) if isinstance(item, Item) else item
         if isinstance(loaded, MMHandlersError):
             self._outcomes[number] = loaded
             return None
@@ -109,26 +115,29 @@ class Run:
         messages = loader.load(item.messages)
         return replace(item, messages=messages, warnings=(*item.warnings, *loader.warnings))
 
-    def _jobs(self, opened: Iterator[Branch | None]) -> Iterator[tuple[Slot, AnyJob]]:
-        """Yield jobs until all others must wait for results. A new item is taken up last of all."""
+    def _jobs(self, opened: Openings[Branch | None]) -> Iterator[tuple[Slot, AnyJob]]:
+        """Yield jobs until all others must wait for results or URLs. A new item is taken up last of all."""
         while True:
             while not self._ended.empty():
                 self._collect()
             self._finish()
             if self._agenda:
                 yield from filter(None, [self._agenda.take()])
-            elif branch := next(filter(None, opened), None):
-                self._agenda.follow(branch)
+            elif taken := opened.take():
+                for branch in filter(None, taken):
+                    self._agenda.follow(branch)
             else:
                 return
 
     def _encode(self, asked: tuple[Slot, AnyJob]) -> tuple[Slot, Prompt | MMHandlersError]:
         (slot, job), began = asked, time.perf_counter()
-        prompt = self._time_is_up() or on_a_passing_thread(_attempt, self.engine.encode, job)
-        if isinstance(prompt, LimitError):  # a decoder that ran out of time says so in its own way
-            prompt = self._time_is_up() or prompt
+        prompt = self._time_is_up() or self._or_late(on_a_passing_thread(_attempt, self.engine.encode, job))
         self._works[slot.path[0]].media_seconds += time.perf_counter() - began
         return slot, prompt
+
+    def _or_late(self, outcome: T) -> T | DeadlineError:
+        """Name the deadline in one way: a download or a decoder that ran out of time has its own words."""
+        return (self._time_is_up() or outcome) if isinstance(outcome, LimitError) else outcome
 
     def _groups(
         self, encoded: Iterable[tuple[Slot, Prompt | MMHandlersError]]
@@ -171,8 +180,16 @@ class Run:
             self._collect()
 
     def _collect(self) -> None:
-        """Wait for one job to end, and hand its outcome to the task."""
-        future = self._ended.get()
+        """Wait a moment for one job to end, and hand its outcome to the task."""
+        began = time.perf_counter()
+        try:
+            future = self._ended.get(timeout=max(0, LOOK_SECONDS - self._unsampled))
+        except Empty:
+            if self.engine.is_serving_others(self._check_time):
+                self.budget.note_waiting(self._unsampled + time.perf_counter() - began)
+            self._unsampled = 0
+            return
+        self._unsampled += time.perf_counter() - began
         self._agenda.deliver(self._queued.pop(future)[0], future.exception() or future.result())
 
     def _finish(self) -> None:
@@ -203,16 +220,3 @@ def _attempt(step: Callable[..., T], *arguments: Any, blamed: str = "The model")
         return step(*arguments)
     except Exception as error:
         return detached(error, blamed)
-
-
-def _time_is_up(budget: Budget) -> DeadlineError | None:
-    try:
-        budget.check_time()
-    except LimitError as error:
-        return DeadlineError(f"Out of time: {error}")
-    return None
-
-
-def _check_time(budget: Budget) -> None:
-    if error := _time_is_up(budget):
-        raise error

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from mmhandlers.engine.stopping import CHECK_EVERY, LoopWatcher, StopWatcher, before_stop, ending_warnings
-from mmhandlers.errors import InferenceError
+from mmhandlers.errors import InferenceError, TransientError
 from mmhandlers.processing.builder import Prompt, PromptBuilder
 from mmhandlers.processing.jobs import FinishReason, Generation, Sampling
 from mmhandlers.remote.client import NOT_OPENAI, SEE_ITS_LOG
@@ -34,7 +34,7 @@ class Answer:
     def accept(self, chunk: Mapping[str, Any]) -> None:
         piece, reason = self._read(chunk)
         if reason not in (None, "stop", "length"):
-            raise InferenceError(f"The backend gave up on this answer. {SEE_ITS_LOG}")
+            raise TransientError(f"The backend gave up on this answer. {SEE_ITS_LOG}")
         self.reason = reason or self.reason
         if not piece:
             return
@@ -49,7 +49,7 @@ class Answer:
 
     def result(self) -> Generation:
         if self.reason is None:
-            raise InferenceError(NOT_OPENAI)
+            raise TransientError(NOT_OPENAI)
         text = before_stop("".join(self._pieces), self.sampling.stop)
         if self.sampling.schema and self.reason == "stop" and not _is_json(text):
             raise InferenceError("The backend did not keep to the schema. Turn its structured outputs on.")
@@ -72,7 +72,7 @@ class Answer:
             self._has_reasoned |= bool(delta.get("reasoning") or delta.get("reasoning_content"))
             return "" + (delta.get("content") or ""), choice.get("finish_reason")
         except (AttributeError, LookupError, TypeError, ValueError):
-            raise InferenceError(NOT_OPENAI) from None
+            raise TransientError(NOT_OPENAI) from None
 
     def _tokenize(self, text: str, **options: bool) -> Mapping[str, list[Any]]:
         return self.builder.tokenizer(text, add_special_tokens=False, verbose=False, **options)

@@ -13,7 +13,15 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any
 from urllib.parse import unquote_to_bytes, urlsplit
 
-from mmhandlers.errors import InferenceError, InputError, LimitError, MMHandlersError, StartupError
+from mmhandlers.errors import (
+    InferenceError,
+    InputError,
+    LimitError,
+    MMHandlersError,
+    StartupError,
+    TransientError,
+    UnavailableError,
+)
 from mmhandlers.media.fetch import tls_context
 from mmhandlers.settings import Settings
 
@@ -30,6 +38,10 @@ OnConnect = Callable[[socket.socket], None]
 
 class TooLong(LimitError):
     """The prompt and the room asked for its answer do not fit the backend's context."""
+
+
+class Overloaded(UnavailableError):
+    """The backend, or a proxy before it, turned this call away."""
 
 
 class Client:
@@ -64,7 +76,7 @@ class Client:
         with self._exchange("/models", None, lambda _: None) as response:
             cards = _parse(response.read(LONGEST_READ)).get("data")
         if not (isinstance(cards, list) and all(isinstance(card, dict) and "id" in card for card in cards)):
-            raise InferenceError(NOT_OPENAI)
+            raise TransientError(NOT_OPENAI)
         return cards
 
     def chat(self, body: dict[str, Any], on_connect: OnConnect) -> Generator[dict[str, Any], None, None]:
@@ -81,7 +93,7 @@ class Client:
                     code = error.get("code") if isinstance(error, dict) else None
                     raise _refusal(code if isinstance(code, int) else 500, data)
                 yield chunk
-        raise InferenceError(BROKEN)
+        raise TransientError(BROKEN)
 
     @contextmanager
     def _exchange(
@@ -98,12 +110,12 @@ class Client:
                         raise _refusal(response.status, response.read(LONGEST_READ))
                     yield response
             except TimeoutError:
-                raise InferenceError(
+                raise UnavailableError(
                     f"The backend sent nothing for {self.timeout:g} seconds. It may be overloaded: try "
                     "again, or raise MMHANDLERS_BACKEND_TIMEOUT."
                 ) from None
             except (OSError, http.client.HTTPException):
-                raise InferenceError(BROKEN) from None
+                raise TransientError(BROKEN) from None
 
     def _connect(self) -> http.client.HTTPConnection:
         patience = min(self.timeout, CONNECT_SECONDS)
@@ -115,7 +127,7 @@ class Client:
             )
             connection.connect()
         except (OSError, ValueError, http.client.InvalidURL) as error:
-            raise InferenceError(
+            raise UnavailableError(
                 f"The backend cannot be reached ({type(error).__name__}). Check that it is running, and "
                 "MMHANDLERS_BACKEND_URL."
             ) from None
@@ -126,20 +138,21 @@ def _parse(data: bytes) -> dict[str, Any]:
     with suppress(ValueError):
         if isinstance(value := json.loads(data), dict):
             return value
-    raise InferenceError(NOT_OPENAI)
+    raise TransientError(NOT_OPENAI)
 
 
 def _refusal(status: int, body: bytes) -> MMHandlersError:
     if status in (400, 422) and (error := _bad_request(body)):
         return error
+    if status in (429, 502, 503, 504):
+        return Overloaded(f"The backend answered HTTP {status}. It is busy or starting: try again.")
     advice = SEE_ITS_LOG
     if status in (401, 403):
         advice = "Check MMHANDLERS_BACKEND_API_KEY."
-    elif status in (429, 503):
-        advice = "It is busy or starting: try again."
     elif status in (404, 405) or 300 <= status < 400:
         advice = "Check MMHANDLERS_BACKEND_URL, and that the backend still serves this model."
-    return InferenceError(f"The backend answered HTTP {status}. {advice}")
+    kind = InferenceError if status in (400, 413, 422) else TransientError
+    return kind(f"The backend answered HTTP {status}. {advice}")
 
 
 def _bad_request(body: bytes) -> MMHandlersError | None:

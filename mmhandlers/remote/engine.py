@@ -1,10 +1,11 @@
 """Stands where the local engine does: each prompt is one streamed request, and the backend batches them."""
 
+import random
 import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
+from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor, wait
 from contextlib import closing, suppress
 from typing import Any
 
@@ -14,11 +15,12 @@ from mmhandlers.network.predictor import HelperPrompt
 from mmhandlers.processing.builder import Prompt, PromptBuilder
 from mmhandlers.processing.jobs import AnyJob, Generation, Predict, Result, Sampling
 from mmhandlers.remote.answer import Answer
-from mmhandlers.remote.client import Client, TooLong
+from mmhandlers.remote.client import Client, Overloaded, TooLong
 from mmhandlers.settings import MB, Settings
 
 MOST_CONNECTIONS = 256
 WATCH_SECONDS = 0.1
+BUSY_PAUSES = (0.1, 0.4, 1.5)  # seconds before each further try, give or take a half
 
 
 class _Call:
@@ -27,6 +29,7 @@ class _Call:
     def __init__(self, check_wanted: Callable[[], None]) -> None:
         self.check_wanted = check_wanted
         self.future: Future[Result] = Future()
+        self.is_answered = False  # its first chunk has come
         self._socket: socket.socket | None = None
 
     def hold(self, connected: socket.socket) -> None:
@@ -87,6 +90,16 @@ class RemoteEngine:
             for prompt in prompts
         ]
 
+    def is_serving_others(self, check_wanted: Callable[[], None]) -> bool:
+        """Tell whether all of a request's calls stand in a queue, ours or the backend's."""
+        with self._lock:
+            own = [
+                call for call in self._calls if call.check_wanted == check_wanted and not call.future.done()
+            ]
+        if own:
+            return not any(call.is_answered for call in own)
+        return bool(self.helpers and self.helpers.is_serving_others(check_wanted))
+
     def _send(self, prompt: Prompt, check_wanted: Callable[[], None]) -> Future[Result]:
         call = _Call(check_wanted)
         with self._lock:
@@ -122,12 +135,22 @@ class RemoteEngine:
 
     def _run(self, call: _Call, prompt: Prompt) -> None:
         try:
-            call.check_wanted()
-            call.end(self._generate(call, prompt))
+            call.end(self._generate_patiently(call, prompt))
         except Exception as error:
             call.end(own_error(error))
 
+    def _generate_patiently(self, call: _Call, prompt: Prompt) -> Generation:
+        for pause in BUSY_PAUSES:
+            try:
+                return self._generate(call, prompt)
+            except Overloaded:
+                # Its text may have been streamed already; or it may be given up during the pause.
+                if call.is_answered or wait([call.future], pause * random.uniform(0.5, 1.5)).done:
+                    raise
+        return self._generate(call, prompt)
+
     def _generate(self, call: _Call, prompt: Prompt) -> Generation:
+        call.check_wanted()
         sampling = prompt.sampling
         assert sampling, "embedding tasks are refused at start-up"
         # A backend refuses a limit that lies past its context. With none, the context is the limit.
@@ -140,6 +163,7 @@ class RemoteEngine:
         answer = Answer(self.builder, prompt, sampling)
         with closing(self.client.chat(prompt.inputs | self._controls(sampling) | limit, call.hold)) as chunks:
             for chunk in chunks:
+                call.is_answered = True
                 answer.accept(chunk)
                 if answer.is_cut:
                     break

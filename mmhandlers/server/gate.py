@@ -13,7 +13,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from mmhandlers.errors import StartupError
+from mmhandlers.errors import StartupError, UnavailableError
 from mmhandlers.media.budget import Budget
 from mmhandlers.payload.request import Item
 from mmhandlers.server.bodies import Body, receive_body
@@ -107,9 +107,12 @@ class Call:
 
     def respond(self, body: Any, budget: Budget) -> Response:
         """Answer one of the handler's own requests. It blocks, so it belongs in `run`."""
-        reply = self.service.reply(body, budget)
+        request = self.service.read(body)
+        outcomes = self.service.answer(request, budget)
+        if not self.gate.like_host and all(isinstance(each, UnavailableError) for each in outcomes):
+            raised(outcomes[0])  # also of a batch, so that proxies and clients see the status
         with blaming(self.service.task):  # its reply may hold what JSON cannot
-            return JSONResponse(reply)
+            return JSONResponse(self.service.task.reply(request, outcomes))
 
     async def watch(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":

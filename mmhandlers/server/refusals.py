@@ -6,7 +6,7 @@ from typing import Any
 from starlette.requests import Request
 from starlette.responses import JSONResponse
 
-from mmhandlers.errors import InputError, MMHandlersError, detached
+from mmhandlers.errors import InputError, MMHandlersError, UnavailableError, detached
 
 GONE = 499  # nginx's number for a client that left; it reaches only the log and the metrics
 CODES = {
@@ -29,6 +29,8 @@ class Refusal(MMHandlersError):
 def status_of(error: Exception) -> int:
     if isinstance(error, Refusal):
         return error.status
+    if isinstance(error, UnavailableError):
+        return 503
     return 400 if isinstance(error, InputError) else 500
 
 
@@ -40,7 +42,7 @@ def openai_error(error: MMHandlersError) -> dict[str, Any]:
             "message": str(error),
             "type": kind or "invalid_request_error",
             "param": error.field if isinstance(error, InputError) else None,
-            "code": CODES.get(status),
+            "code": "unavailable" if isinstance(error, UnavailableError) else CODES.get(status),
         }
     }
 
@@ -48,4 +50,5 @@ def openai_error(error: MMHandlersError) -> dict[str, Any]:
 def error_response(request: Request, failure: Exception) -> JSONResponse:
     error = detached(failure)
     body = openai_error(error) if request.scope["path"].startswith("/v1/") else {"error": str(error)}
-    return JSONResponse(body, status_of(error), error.headers if isinstance(error, Refusal) else None)
+    headers = {"Retry-After": "5"} if isinstance(error, UnavailableError) else None
+    return JSONResponse(body, status_of(error), error.headers if isinstance(error, Refusal) else headers)

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
-from mmhandlers.errors import InputError, MMHandlersError, detached
+from mmhandlers.errors import InputError, MMHandlersError, TransientError, detached
 from mmhandlers.media.listening import EVERYTHING, Listening
 from mmhandlers.media.parts import Message, Messages, Text
 from mmhandlers.models.family import ModelKind
@@ -92,6 +92,8 @@ def blaming(task: Task) -> Iterator[None]:
 
 
 def in_band(outcome: Outcome) -> dict[str, Any]:
+    if isinstance(outcome, TransientError):
+        return {"error": str(outcome), "retry": True}
     return {"error": str(outcome)} if isinstance(outcome, MMHandlersError) else outcome
 
 

@@ -115,7 +115,7 @@ class OcrTask(Task):
                 "page": number,
                 "text": "",
                 "finish_reason": "error",
-                "error": str(result),
+                **in_band(result),
             }, f"Page {number} could not be read."
         text, is_whole = result.text, True
         if options.markdown and (to_markdown := self.model.reader.to_markdown):

@@ -186,3 +186,20 @@ def test_work_that_arrives_after_closing_fails_as_it_does_locally(weightless, ba
     with pytest.raises(InferenceError, match="has been closed"):
         handler({"prompt": "Hi"})
     assert thrown == [CLOSED]
+
+
+@pytest.mark.parametrize(
+    "busy", [refuses(429), refuses(503), lambda _: (200, [event({"error": {"code": 503}})])]
+)
+def test_a_busy_reply_is_tried_again(front, backend, busy):
+    read, scripts = front("glm_ocr"), [says("Text"), says("Text"), busy, says("Text")]
+    backend.script = lambda body: scripts.pop()(body)
+    (answer,) = read({"image": b64(document([picture(seed) for seed in range(3)]))})
+    assert ([page["text"] for page in answer["pages"]], scripts) == (["Text"] * 3, [])
+
+
+def test_text_that_was_told_is_not_written_twice(front, backend):
+    chat = front("qwen2_vl")
+    backend.script = lambda _: (200, chain(pieces(["Half"], None), [event({"error": {"code": 503}})]))
+    (reply,) = chat({"inputs": [HELLO]})
+    assert reply["retry"] and "busy" in reply["error"] and len(backend.bodies) == 1
