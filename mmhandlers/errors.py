@@ -1,10 +1,12 @@
 """The errors that mmhandlers raises. The host sends their text to the caller, so it is always our own."""
 
+import json
 import logging
 
 logger = logging.getLogger(__name__)
 
 CLOSED = "This handler has been closed. Make a new one."
+SHOWN_CHARACTERS = 12
 OUT_OF_MEMORY_SIGNS = ("out of memory", "can't allocate memory", "alloc_failed")
 
 
@@ -59,6 +61,14 @@ class RemoteCodeError(StartupError):
 
 class OutOfMemory(InferenceError):
     """Memory ran out. It is worth another try with more room."""
+
+
+def json_fault(error: json.JSONDecodeError) -> str:
+    """Say where JSON breaks, and show what stands there: a fence, a comment or a curly quote, for example."""
+    there = error.doc[error.pos : error.pos + SHOWN_CHARACTERS]
+    shown = f"which reads {there!r}" if there else "where it ends"
+    line = f"line {error.lineno} " if "\n" in error.doc.rstrip() else ""
+    return f"{error.msg.removesuffix(' at')} at {line}column {error.colno}, {shown}"
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -18,7 +18,7 @@ from pydantic import (
 )
 from pydantic_settings import BaseSettings, EnvSettingsSource, NoDecode, SettingsConfigDict
 
-from mmhandlers.errors import StartupError
+from mmhandlers.errors import StartupError, json_fault
 
 logger = logging.getLogger(__name__)
 
@@ -153,7 +153,8 @@ def read_settings_file(path: Path) -> dict[str, Any]:
     try:
         values = json.loads(path.read_bytes())
     except ValueError as error:
-        raise StartupError(f"{path} is not valid JSON: {error}.") from None
+        cause = json_fault(error) if isinstance(error, json.JSONDecodeError) else error
+        raise StartupError(f"{path} is not valid JSON: {cause}.") from None
     if not isinstance(values, dict):
         raise StartupError(f'{path} must hold an object, such as {{"task": "ocr"}}.')
     return {name.lower(): value for name, value in values.items() if value is not None}

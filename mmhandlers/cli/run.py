@@ -8,7 +8,7 @@ from typing import Any
 
 import mmhandlers
 from mmhandlers.cli.arguments import add_command, add_pairs, add_task_and_model
-from mmhandlers.errors import InferenceError, InputError
+from mmhandlers.errors import InferenceError, InputError, json_fault
 
 EXAMPLES = """examples:
   mmhandlers run --model HuggingFaceTB/SmolVLM-256M-Instruct --image cat.jpg --text "What is it?"
@@ -86,6 +86,8 @@ def _read_json(name: str) -> Any:
     except UnicodeDecodeError:
         raise InputError(f"{where} is not Unicode text. Save the JSON body as UTF-8.") from None
     except json.JSONDecodeError as error:
-        raise InputError(f"{where} is not valid JSON: {error}. It should hold one request body.") from None
+        raise InputError(
+            f"{where} is not valid JSON: {json_fault(error)}. It should hold one request body."
+        ) from None
     except RecursionError:
         raise InputError(f"{where} is nested too deeply to be a request body.") from None

@@ -6,11 +6,15 @@ Nothing can deadlock, because a thread takes them in one order: PREPARING, DECOD
 import threading
 from collections import Counter, deque
 from collections.abc import Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from mmhandlers.media.budget import Budget
 from mmhandlers.settings import MB
+
+SMALL_BYTES = 50 * MB  # a request with no more than this to prepare passes a full backlog
 
 
 class Allowance:
@@ -22,6 +26,7 @@ class Allowance:
     def __init__(self, express_share: float = 1 / 4) -> None:
         self.express_share = express_share
         self._lent: Counter[str] = Counter()
+        self._holders: Counter[Budget] = Counter()
         self._queue: deque[object] = deque()
         self._changed = threading.Condition()
 
@@ -30,6 +35,8 @@ class Allowance:
         capacity, ticket = budget.settings.decode_mb * MB, object()
 
         def open_lane() -> str | None:
+            if self._is_backed_up(size, budget):
+                return None
             if self._lent["express"] + size <= capacity * self.express_share:
                 return "express"
             fits = not self._lent["main"] or self._lent["main"] + size <= capacity
@@ -38,20 +45,50 @@ class Allowance:
         with self._changed:
             self._queue.append(ticket)
             try:
-                lane = budget.wait_for(self._changed, open_lane)
+                lane = budget.wait_for(self._changed, open_lane, self._holders)
             finally:
                 self._queue.remove(ticket)
                 self._changed.notify_all()
             self._lent[lane] += size
+            self._holders[budget] += 1
         try:
             yield
         finally:
             with self._changed:
                 self._lent[lane] -= size
+                self._holders -= Counter([budget])
                 self._changed.notify_all()
 
+    def _is_backed_up(self, size: int, budget: Budget) -> bool:
+        return False
 
-PREPARING = Allowance()  # a prompt's sized images and its tensors
+
+class Preparing(Allowance):
+    """Also holds back new work while too much that is prepared waits for an engine."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._backlog: dict[Future[Any], tuple[Budget, float]] = {}
+
+    def count_until_done(self, job: Future[Any], budget: Budget, share: float) -> None:
+        """Count a prompt that an engine has taken. The shares of a full backlog come to 1."""
+        with self._changed:
+            self._backlog[job] = budget, share
+            self._holders[budget] += 1
+        job.add_done_callback(self._forget)
+
+    def _forget(self, job: Future[Any]) -> None:
+        with self._changed:
+            self._holders -= Counter([self._backlog.pop(job)[0]])
+            self._changed.notify_all()
+
+    def _is_backed_up(self, size: int, budget: Budget) -> bool:
+        if size <= SMALL_BYTES and budget not in self._holders:
+            return False
+        return sum(share for _, share in self._backlog.values()) >= 1
+
+
+PREPARING = Preparing()  # a prompt's sized images and its tensors
 DECODING = Allowance()  # pictures at their full size
 
 _kept: ContextVar[list[ExitStack] | None] = ContextVar("kept", default=None)

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, Literal, TypeVar
 
 from mmhandlers.errors import LimitError
@@ -44,11 +44,19 @@ class Budget:
                 "request_timeout", "the request took more than {} seconds", "Send less at once"
             )
 
-    def wait_for(self, changed: threading.Condition, ready: Callable[[], T | None]) -> T:
-        """Wait on a held condition until `ready` gives something, or the time is up."""
+    def wait_for(
+        self, changed: threading.Condition, ready: Callable[[], T | None], holders: Container["Budget"]
+    ) -> T:
+        """Wait on a held condition until `ready` gives something, or the time is up.
+
+        `holders` are the requests that have what is waited for.
+        """
         while not (value := ready()):
             self.check_time()
+            began, is_for_others = time.monotonic(), self not in holders
             changed.wait(LOOK_SECONDS)
+            if is_for_others:
+                self.note_waiting(time.monotonic() - began)
         return value
 
     def snapshot(self) -> dict[str, Any]:

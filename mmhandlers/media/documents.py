@@ -16,7 +16,7 @@ from mmhandlers.media.allowance import decoding
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.failures import damaged, failing_as
 from mmhandlers.media.images import BYTES_PER_PIXEL, Header, is_animated, read_headers, read_image
-from mmhandlers.media.notes import Notes
+from mmhandlers.media.notes import LEGIBLE_PIXELS, USUAL_TYPE, USUAL_WIDTH, Notes, notes_of
 from mmhandlers.media.pixels import upright_rgb
 from mmhandlers.media.sniff import is_pdf
 
@@ -74,7 +74,7 @@ def open_document(
         numbers = select_pages(pages, len(headers), budget)
         for number in numbers:
             budget.check_picture(*headers[number - 1].size)
-        return _paged(numbers, lambda number, enough: read(headers[number - 1], enough), budget)
+        return _paged(numbers, lambda number, enough: _as_scan(read(headers[number - 1], enough)), budget)
 
 
 def select_pages(pages: str | None, count: int, budget: Budget) -> tuple[int, ...]:
@@ -109,6 +109,12 @@ def _single(
     return Document(
         numbers, False, header.animated, lambda _, enough: decode(enough), budget, [pixels], pixels
     )
+
+
+def _as_scan(page: Image.Image) -> Image.Image:
+    """Note how high a scanned page's text is likely to be, unless it is too small to be one."""
+    type_pixels = min(page.size) * USUAL_TYPE / USUAL_WIDTH
+    return replace(notes_of(page), type_pixels=type_pixels).on(page) if type_pixels > LEGIBLE_PIXELS else page
 
 
 def _paged(numbers: tuple[int, ...], draw: Draw, budget: Budget) -> Document:

@@ -42,12 +42,16 @@ class _Prompts(PromptBuilder):
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.processor = checkpoint.processor()
         super().__init__(checkpoint, self.processor.tokenizer)
-        self.visuals = VisualFitter(Sizer(self.processor), checkpoint.settings)
+        self.visuals = VisualFitter(Sizer(self.processor), checkpoint.settings, reads_text=False)
         # SigLIP pools the last position, and was trained with its padding in place and unmasked.
         self.pads_to_context = self.config.model_type.startswith("siglip")
 
     def warm_up_jobs(self) -> list[Job]:
         return [Embed((Message("user", (Picture.of(Image.new("RGB", (64, 64))), Text("Hello"))),))]
+
+    def working_bytes(self, job: Job) -> int:
+        pictures, videos = parts_of(job.messages, Picture), parts_of(job.messages, Video)
+        return self.visuals.working_bytes(pictures, videos, frames.Stills.max_frames)
 
     def encode(self, job: Job) -> Prompt:
         if any(message.role == "system" for message in job.messages):
@@ -60,8 +64,8 @@ class _Prompts(PromptBuilder):
         pictures = parts_of(job.messages, Picture) + stills
         text = "\n".join(part.text for part in parts_of(job.messages, Text))
         inputs, warnings = self._tokenize(text, job) if text or not pictures else ({}, ())
-        images = self.visuals.fit(pictures, [], self.context).images
-        if images:
+        visuals = self.visuals.fit(pictures, [], self.context)
+        if images := visuals.images:
             inputs |= self.processor.image_processor(images, return_tensors="pt")
             inputs["image_counts"] = torch.tensor([len(images)])
         given: dict[str, list[Any]] = {
@@ -69,7 +73,7 @@ class _Prompts(PromptBuilder):
             "videos": [each.describe() for each in selections],
         }
         warnings += tuple(warning for each in selections for warning in each.warnings)
-        return Prompt(inputs, given=given, warnings=warnings)
+        return Prompt(inputs, given=given, warnings=warnings + visuals.warnings)
 
     def _tokenize(self, text: str, job: Job) -> tuple[Inputs, tuple[str, ...]]:
         ids = self.tokenizer(text[:TEXT_SLICE], split_special_tokens=True, verbose=False)["input_ids"]

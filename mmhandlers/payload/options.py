@@ -33,8 +33,10 @@ def _from_json(value: Any) -> Any:
     """An object arrives as text from a query string, a CSV cell or the command line."""
     try:
         return from_json(value) if isinstance(value, str) else value
-    except (TypeError, ValueError):  # the first is for a lone surrogate
+    except TypeError:  # a lone surrogate
         raise ValueError("should be a JSON object") from None
+    except ValueError as error:  # it names a place, and quotes nothing
+        raise ValueError(f"should be a JSON object ({error})") from None
 
 
 FROM_JSON = BeforeValidator(_from_json)

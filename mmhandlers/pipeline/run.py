@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from queue import Empty, SimpleQueue
@@ -10,6 +11,7 @@ from typing import Any, Protocol, TypeVar
 
 from mmhandlers.errors import DeadlineError, InferenceError, InputError, LimitError, MMHandlersError, detached
 from mmhandlers.media.ahead import map_ahead, on_a_passing_thread
+from mmhandlers.media.allowance import PREPARING
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.loading import Loader
 from mmhandlers.payload.request import Item
@@ -18,11 +20,13 @@ from mmhandlers.pipeline.details import with_details
 from mmhandlers.pipeline.openings import LOOK_SECONDS, Openings
 from mmhandlers.pipeline.rounds import Agenda, Branch, Slot
 from mmhandlers.processing.builder import Prompt
-from mmhandlers.processing.jobs import AnyJob, Result
+from mmhandlers.processing.jobs import AnyJob, Predict, Result
 from mmhandlers.tasks.base import Outcome, Rounds, Task, culprit
 from mmhandlers.tasks.progress import Progress
 
 ENCODERS = 2
+BACKLOG_REQUESTS = 2  # all requests together may have as much waiting for the engine as so many may each
+COUNTED_BYTES = 1 << 20  # text alone takes less
 
 T = TypeVar("T")
 
@@ -131,9 +135,14 @@ class Run:
 
     def _encode(self, asked: tuple[Slot, AnyJob]) -> tuple[Slot, Prompt | MMHandlersError]:
         (slot, job), began = asked, time.perf_counter()
-        prompt = self._time_is_up() or self._or_late(on_a_passing_thread(_attempt, self.engine.encode, job))
+        prompt = self._time_is_up() or self._or_late(on_a_passing_thread(_attempt, self._prompt_for, job))
         self._works[slot.path[0]].media_seconds += time.perf_counter() - began
         return slot, prompt
+
+    def _prompt_for(self, job: AnyJob) -> Prompt:
+        size = 0 if isinstance(job, Predict) else self.task.model.working_bytes(job)
+        with PREPARING.holding(size, self.budget) if size else nullcontext():
+            return self.engine.encode(job)
 
     def _or_late(self, outcome: T) -> T | DeadlineError:
         """Name the deadline in one way: a download or a decoder that ran out of time has its own words."""
@@ -169,6 +178,9 @@ class Run:
         futures = self.engine.submit([prompt for _, prompt in group], self._check_time)
         for (slot, prompt), future in zip(group, futures, strict=True):
             self._queued[future] = slot, prompt.nbytes
+            if prompt.nbytes >= COUNTED_BYTES:
+                share = prompt.nbytes / (BACKLOG_REQUESTS * self.engine.queued_bytes)
+                PREPARING.count_until_done(future, self.budget, share)
             if progress := self._works[slot.path[0]].progress:
                 future.add_done_callback(partial(progress.ended, slot.place))
             future.add_done_callback(self._ended.put)

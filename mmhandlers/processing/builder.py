@@ -73,6 +73,10 @@ class PromptBuilder(ABC):
     def warm_up_jobs(self) -> list[Job]:
         """Cheap jobs that touch every part of the network."""
 
+    def working_bytes(self, job: Job) -> int:
+        """Estimate the memory that `encode` takes for the job's pictures and videos."""
+        return 0
+
     def text_of(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
 
@@ -81,15 +85,24 @@ class PromptBuilder(ABC):
         return prompt.inputs["input_ids"][0].tolist() if prompt.length else []
 
     def measure_text(self, text: str, job: Job) -> int:
-        """About how many tokens it takes. Counted in slices, so that far too much is refused cheaply."""
+        """Count about how many tokens it takes, and refuse more than the context holds."""
+        if (taken := self._count(text)) > self.context:
+            advice = "Send less text" + (", or set 'truncate': true." if isinstance(job, Embed) else ".")
+            raise LimitError(
+                f"The text is too long: this model's context holds {self.context} tokens. {advice}"
+            )
+        return taken
+
+    def fits(self, text: str) -> bool:
+        return self._count(text) <= self.context
+
+    def _count(self, text: str) -> int:
+        """Count in slices, and stop once the context is passed, so that far too much costs little."""
         taken = 0
         for start in range(0, len(text), TEXT_SLICE):
             taken += len(self.tokenizer(text[start : start + TEXT_SLICE], verbose=False)["input_ids"])
             if taken > self.context:
-                advice = "Send less text" + (", or set 'truncate': true." if isinstance(job, Embed) else ".")
-                raise LimitError(
-                    f"The text is too long: this model's context holds {self.context} tokens. {advice}"
-                )
+                break
         return taken
 
     def complete(self, prompt: Prompt, job: Job) -> Prompt:

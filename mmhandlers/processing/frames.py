@@ -197,10 +197,10 @@ class QwenClip:
         return frame.resize(snap_sized(frame.size, 2 * self.step, video.sizing))
 
     def pixels(self) -> torch.Tensor:
-        """[frames, 3, height, width]. Frames are shrunk as they arrive."""
+        """Decode to bytes, [frames, 3, height, width]. Frames are shrunk as they arrive."""
         shape = list(self.size[::-1])
         frames = (pil_to_tensor(self._prepared(frame)) for frame in self.selection.images())
-        return torch.stack([resize(frame, shape, InterpolationMode.BICUBIC) for frame in frames]).float()
+        return torch.stack([resize(frame, shape, InterpolationMode.BICUBIC) for frame in frames])
 
     def metadata(self) -> VideoMetadata:
         """The processors take a frame's time to be index / fps, so count in seconds."""

@@ -6,11 +6,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from mmhandlers.errors import LimitError
+
 DOCTAGS_OPENING = "<doctag>"
 LOCATION = re.compile(r"<loc_\d+>")
 TAG = re.compile(r"</?[a-z][a-z0-9_]*>|<_[\w#+]+_>")
 OTSL_TAG = re.compile(r"<([felux]cel|nl)>")
 DEEPEST_OUTLINE = 8  # a schema may refer to itself
+LONGEST_TOKEN = 16  # characters, on average
+TOO_LARGE = (
+    "written out in full, it does not fit the model's context. Send a smaller one, or a 'prompt' beside it."
+)
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,8 @@ class Reader:
     to_markdown: Callable[[str], tuple[str, bool]] | None = None
     writes_doctags: bool = False
 
-    def extraction_prompt(self, schema: Mapping[str, Any]) -> str:
-        outline = _outline(schema, schema, DEEPEST_OUTLINE)
+    def extraction_prompt(self, schema: Mapping[str, Any], most_tokens: int = 32_768) -> str:
+        outline = _Outliner(schema, most_tokens).outline(schema, DEEPEST_OUTLINE, frozenset())
         return f"{self.extract}\n{json.dumps(outline, ensure_ascii=False, indent=4)}"
 
 
@@ -36,22 +42,30 @@ def location_ids(tokenizer: Any) -> frozenset[int]:
     )
 
 
-def _outline(schema: Any, root: Mapping[str, Any], depth: int) -> Any:
-    """The schema's shape, with empty strings for values: what GLM-OCR was trained to fill."""
-    if not isinstance(schema, Mapping) or depth == 0:
-        return ""
-    if isinstance(reference := schema.get("$ref"), str):
-        group, _, name = reference.removeprefix("#/").partition("/")
-        definitions = root.get(group)
-        if not isinstance(definitions, Mapping):
+class _Outliner:
+    """Writes a schema's shape, with empty strings for values: what GLM-OCR was trained to fill."""
+
+    def __init__(self, root: Mapping[str, Any], most_tokens: int) -> None:
+        self.root, self.room = root, most_tokens
+
+    def outline(self, schema: Any, depth: int, entered: frozenset[tuple[str, str]]) -> Any:
+        if not isinstance(schema, Mapping) or depth == 0:
             return ""
-        others = {key: value for key, value in definitions.items() if key != name}  # so that a cycle ends
-        return _outline(definitions.get(name), {**root, group: others}, depth - 1)
-    if isinstance(options := schema.get("anyOf"), list) and options:
-        return _outline(options[0], root, depth)
-    if isinstance(properties := schema.get("properties"), Mapping):
-        return {name: _outline(inner, root, depth - 1) for name, inner in properties.items()}
-    return [_outline(schema["items"], root, depth - 1)] if "items" in schema else ""
+        if isinstance(reference := schema.get("$ref"), str):
+            group, _, name = reference.removeprefix("#/").partition("/")
+            definitions = self.root.get(group)
+            if not isinstance(definitions, Mapping) or (group, name) in entered:
+                return ""
+            return self.outline(definitions.get(name), depth - 1, entered | {(group, name)})
+        if isinstance(options := schema.get("anyOf"), list) and options:
+            return self.outline(options[0], depth, entered)
+        if isinstance(properties := schema.get("properties"), Mapping):
+            # Shared definitions multiply: 10 KB of them can hold 40 million fields.
+            self.room -= sum(1 + len(str(name)) // LONGEST_TOKEN for name in properties)
+            if self.room < 0:
+                raise LimitError(TOO_LARGE, field="schema")
+            return {name: self.outline(inner, depth - 1, entered) for name, inner in properties.items()}
+        return [self.outline(schema["items"], depth - 1, entered)] if "items" in schema else ""
 
 
 def doctags_to_markdown(doctags: str) -> tuple[str, bool]:

@@ -13,6 +13,7 @@ from mmhandlers.media.parts import Sizing
 
 MAX_RATIO = qwen.MAX_RATIO  # the Qwen and GLM processors refuse longer strips
 USUAL_STEP = 28  # for a part that asks another family for a size, in Qwen's terms
+TILING_OPTIONS = ("image_grid_pinpoints", "max_image_tiles", "max_tiles", "max_slice_nums", "do_pan_and_scan")
 Size = tuple[int, int]  # width, height
 
 
@@ -78,6 +79,16 @@ class Sizer:
             image = image.resize(snap_sized(image.size, USUAL_STEP, sizing))
         return shrink(image, sizing.max_pixels)
 
+    def own_scale(self, size: Size) -> float:
+        """Tell by how much the processor scales an image's longer side by itself; 1 where that is unknown."""
+        own = self.image_processor
+        if any(getattr(own, name, None) for name in TILING_OPTIONS):
+            return 1
+        sides = getattr(own, "crop_size" if getattr(own, "do_center_crop", False) else "size", None) or {}
+        side = sides.get("height") or sides.get("longest_edge") or max(size)
+        tiles = getattr(own, "max_patches", None) or 1
+        return side * min(math.sqrt(tiles / math.prod(size)), tiles / max(size))
+
     def tokens(self, image: Image.Image) -> int:
         """What a fitted image will cost; 0 when only the processor can tell."""
         return 0
@@ -112,6 +123,9 @@ class GridSizer(Sizer):
         image = pad_strip(image)
         size = snap_sized(image.size, self.step, sizing)
         return image if size == snap(image.size, self.step, None, None) else image.resize(size)
+
+    def own_scale(self, size: Size) -> float:
+        return min(1, math.sqrt(self.ceiling / math.prod(size)))
 
     def tokens(self, image: Image.Image) -> int:
         width, height = snap(image.size, self.step, None, self.ceiling)

@@ -19,7 +19,7 @@ from mmhandlers.media.parts import (
     parts_of,
     replace_parts,
 )
-from mmhandlers.processing import frames, reading
+from mmhandlers.processing import frames, pieces, reading
 from mmhandlers.processing.builder import ANSWER_SHARE, Inputs, Prompt, PromptBuilder
 from mmhandlers.processing.chat import ChatWriter
 from mmhandlers.processing.jobs import Generate, Job, Sampling
@@ -62,6 +62,14 @@ class VisionPrompts(PromptBuilder):
     def _warm_up_messages(self) -> Messages:
         picture = Picture.of(Image.new("RGB", (64, 64), "white"), sizing=Sizing(max_pixels=64 * 64))
         return (Message("user", (picture, Text("Hello"))),)
+
+    def working_bytes(self, job: Job) -> int:
+        pictures = parts_of(job.messages, Picture)
+        if isinstance(job, Generate):
+            pictures = [self._within_budget(picture) for picture in pictures]
+        has_clips = self.takes_clips and isinstance(self.sizer, QwenSizer)
+        most_frames = frames.QWEN.max_frames if has_clips else self.family.stills.max_frames
+        return self.visuals.working_bytes(pictures, parts_of(job.messages, Video), most_frames or 1)
 
     def encode(self, job: Job) -> Prompt:
         # Indexes store an embedder's vectors, so a family's wording and budget are for generation alone.
@@ -120,6 +128,11 @@ class VisionPrompts(PromptBuilder):
 
     def _process(self, text: str, visuals: Visuals) -> Inputs:
         media: dict[str, Any] = {}
+        processor, videos = self.processor, [clip.pixels() for clip in visuals.clips]
+        if isinstance(self.sizer, GridSizer) and pieces.is_large(visuals.images, videos):
+            processor = pieces.in_pieces(processor, visuals.check_time)
+        else:
+            videos = [video.float() for video in videos]
         if visuals.images:
             media |= {
                 "images": visuals.images,
@@ -132,9 +145,9 @@ class VisionPrompts(PromptBuilder):
             }
             if any(clip.is_final for clip in visuals.clips):
                 options["do_resize"] = False
-            media |= {"videos": [clip.pixels() for clip in visuals.clips], "videos_kwargs": options}
+            media |= {"videos": videos, "videos_kwargs": options}
         special = self.adds_special_tokens and self.chat.adds_special_tokens(text)
-        return dict(self.processor(text=[text], add_special_tokens=special, return_tensors="pt", **media))
+        return dict(processor(text=[text], add_special_tokens=special, return_tensors="pt", **media))
 
     def _sizes(self, inputs: Inputs, visuals: Visuals) -> list[list[int]]:
         if isinstance(self.sizer, GridSizer) and "image_grid_thw" in inputs:

@@ -1,9 +1,11 @@
 """Receive a request's body, up to a size and for a time."""
 
 import asyncio
+import json
 import time
 from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,11 +13,12 @@ from pydantic_core import from_json
 from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 
-from mmhandlers.errors import InputError
+from mmhandlers.errors import InputError, json_fault
+from mmhandlers.server.connections import SILENCE_SECONDS
 from mmhandlers.server.refusals import Refusal
 from mmhandlers.settings import Settings
 
-SILENCE_SECONDS = 60  # a client that stops sending would keep its place in the queue
+SHOWN_BYTES = 1 << 20  # a larger body is not parsed again to show where it breaks
 
 Form = dict[str, list[str | bytes]]  # files are bytes; their names are never read
 
@@ -36,7 +39,13 @@ def parse_json(text: str | bytes, what: str = "The body") -> Any:
     try:
         return from_json(text, allow_inf_nan=False, cache_strings=False)
     except ValueError as error:  # it names a place, and quotes nothing
-        raise InputError(f"{what} is not valid JSON in UTF-8: {error}.") from None
+        cause = str(error)
+    with suppress(ValueError, RecursionError):
+        try:
+            json.loads(text if len(text) <= SHOWN_BYTES else "0")
+        except json.JSONDecodeError as error:
+            cause = json_fault(error)
+    raise InputError(f"{what} is not valid JSON in UTF-8: {cause}.")
 
 
 async def receive_body(request: Request, settings: Settings) -> Body:

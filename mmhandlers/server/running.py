@@ -13,12 +13,11 @@ from starlette.types import ASGIApp
 
 from mmhandlers.errors import StartupError
 from mmhandlers.server.app import build_app
+from mmhandlers.server.connections import KEEP_ALIVE_SECONDS, WatchedConnection
 from mmhandlers.server.gate import Gate
 from mmhandlers.service import Service
 
 logger = logging.getLogger(__name__)
-
-KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
 
 
 def serve(model: str, task: str | None, host: str, port: int, like_host: bool) -> None:
@@ -57,6 +56,7 @@ def http_server(app: ASGIApp) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
         lifespan="off",
+        http=WatchedConnection,
         ws="none",
         log_config=None,
         access_log=False,  # it would log query strings, which hold prompts and passwords

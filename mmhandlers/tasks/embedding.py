@@ -159,7 +159,8 @@ class EmbeddingTask(Task):
 
     def reply(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
         """Answer bare strings with bare arrays: InferenceClient fails on an object."""
-        if request.all_strings and not request.wants_details:
+        has_vectors = all(isinstance(each, Exception) or "embedding" in each for each in outcomes)
+        if request.all_strings and has_vectors and not request.wants_details:
             vectors = [raised(outcome)["embedding"] for outcome in _numbered(outcomes, request.is_batch)]
             return vectors if request.is_batch else vectors[0]
         reply = super().reply(request, outcomes)

@@ -13,6 +13,7 @@ from mmhandlers.errors import (
     DeadlineError,
     InferenceError,
     InputError,
+    LimitError,
     MediaError,
     MMHandlersError,
     StartupError,
@@ -21,6 +22,7 @@ from mmhandlers.media.parts import Message, Messages, Picture, Text, Video, part
 from mmhandlers.payload.options import FROM_JSON, GenerationOptions
 from mmhandlers.payload.request import Dialect, Item, Request
 from mmhandlers.processing.jobs import Generate, Generation
+from mmhandlers.processing.reading import TOO_LARGE
 from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Outcome, Task, in_band, sampling_from, with_system
 from mmhandlers.tasks.progress import Joining
@@ -76,10 +78,15 @@ class OcrTask(Task):
             )
         if has_prompt:
             return messages
-        reader = self.model.reader
         schema = options.json_schema
-        prompt = reader.extraction_prompt(schema) if schema else getattr(reader, options.mode or "text")
+        prompt = self._outline(schema) if schema else getattr(self.model.reader, options.mode or "text")
         return (*earlier, Message(last.role, (*last.parts, Text(prompt)))) if prompt else messages
+
+    def _outline(self, schema: dict[str, Any]) -> str:
+        prompt = self.model.reader.extraction_prompt(schema, self.model.context)
+        if not self.model.fits(prompt):
+            raise LimitError(TOO_LARGE, field="schema")
+        return prompt
 
     def finish(self, item: Item[OcrOptions], results: Sequence[Any]) -> dict[str, Any]:
         if item.options.json_schema:

@@ -4,6 +4,7 @@ import json
 import pytest
 
 from mmhandlers.cli.main import main
+from tests.cli.commands import command
 from tests.inputs import one_request, picture, saved, sound, wav
 
 BODY = {"inputs": one_request("qwen2_vl") | {"question": "Café?"}}
@@ -68,3 +69,17 @@ def test_errors_are_one_line(run, arguments, stdin, error):
 
 def test_an_in_band_error_fails_the_command(run):
     assert run("--text", "a", build="qwen2_audio") == (1, {"error": "audio_base64 is required"})
+
+
+@pytest.mark.parametrize(
+    ("body", "shown"),
+    [
+        ('```json\n{"inputs": "a"}\n```', "line 1 column 1, which reads '```json"),
+        ('{\n  // greedy\n  "inputs": "a"}', "line 2 column 3, which reads '// greedy"),
+        ("{“inputs”: 1}", "column 2, which reads '“inputs”"),
+        ('{"inputs": ', "column 12, where it ends"),
+    ],
+)
+def test_broken_json_is_shown_where_it_breaks(tmp_path, body, shown):
+    (tmp_path / "body.json").write_text(body)
+    assert shown in command("run", tmp_path / "body.json")[1]

@@ -151,3 +151,12 @@ def test_a_rerankers_score_is_the_sigmoid_of_yes_less_no(handler, tiny, fast_pat
     assert {result["index"]: result["relevance_score"] for result in results} == near(dict(enumerate(scores)))
     with pytest.raises(InputError, match="reranker"):
         rerank({"text": "a"})
+
+
+@pytest.mark.parametrize(
+    "fields", [{"query": "a", "documents": ["b"]}, {"source_sentence": "a", "sentences": ["b"]}]
+)
+def test_an_empty_inputs_stands_in_beside_top_level_fields(handler, fields):
+    answer = handler("qwen3_vl_embedding")
+    answer({"inputs": fields})  # so that both of the next are read from the cache
+    assert answer({"inputs": "", **fields}) == answer({"inputs": fields})

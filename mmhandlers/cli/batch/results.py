@@ -1,7 +1,6 @@
 """The results file: the only record of progress. Lines are appended, so a kill can spoil only the last."""
 
 import json
-import os
 import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
@@ -11,7 +10,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mmhandlers.cli.batch.source import Row
-from mmhandlers.errors import InputError
+from mmhandlers.cli.batch.writing import naming_file, replacing
+from mmhandlers.errors import InferenceError, InputError
 
 OPENING = b'{"id": '
 # Each, with what must stay the same. Older results and endpoints lack the second.
@@ -30,6 +30,11 @@ def open_results(path: Path, retry_failed: bool) -> Iterator["Results"]:
             yield Results(path, index, retry_failed)
     except Timeout:
         raise InputError(f"Another run is writing {path}. Wait for it, or name another --out.") from None
+    except sqlite3.OperationalError as error:
+        raise InferenceError(
+            f"The temporary index of {path} could not be written: {error}. Free some space in /var/tmp, "
+            "or name another folder in TMPDIR."
+        ) from None
 
 
 class Results:
@@ -48,7 +53,7 @@ class Results:
 
     def _load(self, skip_failed: bool) -> None:
         whole, line = 0, b"\n"
-        with self.path.open("r+b") as file:
+        with naming_file(self.path), self.path.open("r+b") as file:
             for number, line in enumerate(file, start=1):
                 result = _parse(line)
                 if (
@@ -73,13 +78,8 @@ class Results:
                 file.write(b"\n")
 
     def _drop_failed(self) -> None:
-        draft = self.path.with_name(f".{self.path.name}.part")
-        with self.path.open("rb") as old, draft.open("wb") as new:
+        with replacing(self.path) as new, self.path.open("rb") as old:
             new.writelines(line for line in old if "error" not in json.loads(line))
-            new.flush()
-            os.fsync(new.fileno())
-        draft.chmod(self.path.stat().st_mode)
-        draft.replace(self.path)
 
     def _count(self, result: dict[str, Any]) -> None:
         for key, covered in FINGERPRINTS.items():
@@ -116,7 +116,7 @@ class Results:
         return self.index.execute("SELECT digest FROM done WHERE id = ?", (_key(row.id),)).fetchone()
 
     def append(self, answered: Iterable[tuple[Row, dict[str, Any]]]) -> None:
-        with self.path.open("ab") as file:
+        with naming_file(self.path), self.path.open("ab") as file:
             for row, reply in answered:
                 ours = {"id": row.id, "digest": row.digest}
                 result = ours | {name: reply[name] for name in reply if name != "timings"} | ours

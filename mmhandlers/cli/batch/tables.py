@@ -9,7 +9,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any, TextIO
 
-from mmhandlers.errors import InputError
+from mmhandlers.errors import InputError, json_fault
 from mmhandlers.payload.content import CONTENT_KEYS
 
 Records = Iterator[tuple[int, dict[str, Any]]]  # a line's number, and its fields
@@ -137,7 +137,5 @@ def _parse(text: str, where: str) -> Any:
         # pandas writes NaN for an empty cell.
         return json.loads(text, object_pairs_hook=unique, parse_constant=lambda _: None)
     except (ValueError, RecursionError) as error:
-        cause = (
-            f"{error.msg}, at character {error.pos + 1}" if isinstance(error, json.JSONDecodeError) else error
-        )
+        cause = json_fault(error) if isinstance(error, json.JSONDecodeError) else error
         raise InputError(f"{where} is not one valid JSON value ({cause}). Correct it.") from None

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from mmhandlers.cli.batch.writing import replacing
 from mmhandlers.errors import InputError
 
 
@@ -15,15 +16,13 @@ def write_npy(results: Path, count: int, target: Path) -> None:
     width = next((len(vector) for vector in _vectors(results) if vector is not None), None)
     if width is None:
         raise InputError(f"{results} holds no embedding, so there is nothing for --npy. Leave it out.")
-    draft = target.with_name(f".{target.name}.part")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with draft.open("wb") as file:
+    with replacing(target) as file:
         np.lib.format.write_array_header_1_0(
             file, {"descr": "<f4", "fortran_order": False, "shape": (count, width)}
         )
         for vector in _vectors(results):
             file.write((np.full(width, np.nan, "<f4") if vector is None else vector).tobytes())
-    draft.replace(target)
 
 
 def _vectors(results: Path) -> Iterator[np.ndarray | None]:

@@ -10,11 +10,12 @@ from typing import Any
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
+from mmhandlers.media.notes import USUAL_TYPE, USUAL_WIDTH
+
 DEEPEST_FORM = 15
 SAMPLED_LETTERS = 48
 SMALLEST_TYPE = 4  # points; what is smaller is not there to be read
 LETTERS_TO_A_SIZE = 2  # side by side, about
-USUAL_TYPE, USUAL_WIDTH = 10, 612  # points, for a scan
 WRITTEN_ON = (raw.FPDF_ANNOT_WIDGET, raw.FPDF_ANNOT_FREETEXT)
 
 
@@ -59,7 +60,7 @@ def _is_written_on(page: pdfium.PdfPage) -> bool:
 
 
 def type_size(page: pdfium.PdfPage, text: pdfium.PdfTextPage, unit: float) -> float | None:
-    """The usual size of the page's text, in the page's units: guessed for a scan, and None for a blank page."""
+    """Measure the page's usual text, in the page's units: a guess for a scan, and None for a blank page."""
     count = text.count_chars()
     sampled = range(0, count, max(1, count // SAMPLED_LETTERS))
     sizes = [_size(text, index) for index in sampled if raw.FPDFText_GetUnicode(text, index) > ord(" ")]

@@ -21,7 +21,7 @@ SYMBOLS_AT_MOST = 2  # a font with so few unknown codes is a list's bullets
 
 
 def lacking_fonts(text: pdfium.PdfTextPage) -> dict[str, int]:
-    """For each font that is not embedded, how many of its different letters are drawn wrongly or not at all."""
+    """Count, for each font that is not embedded, the different letters that are drawn wrongly or lost."""
     handle, seen = text.raw, set[tuple[int, int]]()
     lost: defaultdict[str, list[bool]] = defaultdict(list)  # for each letter, whether it is known
     for index in range(text.count_chars()):
@@ -74,7 +74,7 @@ def _is_painted(run: Any) -> bool:
 
 
 def _has_meaning(code: int) -> bool:
-    """Whether it is a letter, a digit or a currency's sign. Spaces have no glyph, and bullets do not matter."""
+    """Tell letters, digits and currency signs from spaces, which have no glyph, and from bullets."""
     return code < 0x110000 and unicodedata.category(chr(code)).startswith(("L", "N", "Sc"))
 
 

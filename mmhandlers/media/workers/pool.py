@@ -76,7 +76,7 @@ class Pool:
         with self._changed:
             self._waiting.append(ticket)
             try:
-                budget.wait_for(self._changed, lambda: self._next() is ticket)
+                budget.wait_for(self._changed, lambda: self._next() is ticket, self._lent)
             finally:
                 self._waiting.remove(ticket)
                 self._changed.notify_all()

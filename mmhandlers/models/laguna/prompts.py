@@ -1,6 +1,8 @@
 """A prompt whose `input_ids` open with one stand-in token for each visual embedding."""
 
+import math
 from dataclasses import replace
+from typing import Any
 
 import torch
 import transformers
@@ -8,7 +10,9 @@ from PIL import Image
 
 from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.errors import InputError
+from mmhandlers.media.allowance import until_shrunk
 from mmhandlers.media.loading import Intake
+from mmhandlers.media.notes import notes_of
 from mmhandlers.media.parts import Message, Picture, Text, naming, parts_of
 from mmhandlers.models.laguna.encoders import PixelStatistics, VisionTower
 from mmhandlers.models.laguna.spec import Spec
@@ -16,6 +20,7 @@ from mmhandlers.models.laguna.tiles import LONGEST_GRID_SIDE, cut_tiles
 from mmhandlers.processing.builder import Inputs, Prompt, PromptBuilder
 from mmhandlers.processing.control_tokens import ControlTokens
 from mmhandlers.processing.jobs import Generate, Job, Sampling
+from mmhandlers.processing.legibility import picture_warnings
 from mmhandlers.processing.sizing import pad_to, shrink
 
 ANSWER_PROBE = "\ufdd1"
@@ -56,13 +61,18 @@ class ProjectorPrompts(PromptBuilder):
         pictures = parts_of(job.messages, Picture)
         if len(pictures) != 1 or not isinstance(job, Generate):
             raise InputError("A projector checkpoint answers about exactly one image.")
-        with naming(pictures[0].field):
-            cap = pictures[0].sizing.max_pixels
-            image = shrink(pictures[0].render(cap), cap)
+        cap = pictures[0].sizing.max_pixels
+        with naming(pictures[0].field), until_shrunk():
+            decoded = pictures[0].render(cap)
+            image = shrink(decoded, cap)
         # Every tile costs the same, the global one too.
         affordable = cap // self.encoder.tile_pixels - 1 if cap else self.spec.max_tiles
         inputs = self.tile(image, max(1, min(self.spec.max_tiles, affordable)))
         tiles = len(inputs["tile_positions"])
+        scale = min(
+            image.width / decoded.width, math.sqrt(tiles * self.encoder.tile_pixels / math.prod(decoded.size))
+        )
+        warnings = picture_warnings(pictures[0], notes_of(decoded), decoded.size, scale)
         text = self._write(job)
         self.measure_text(text, job)
         # Special tokens are added even where that doubles the template's own: training did the same.
@@ -74,7 +84,8 @@ class ProjectorPrompts(PromptBuilder):
         }
         if job.sampling.schema is None:
             job = replace(job, sampling=replace(job.sampling, stop=job.sampling.stop + self.end_of_turn))
-        return self.complete(Prompt(inputs, given={"images": [list(image.size)], "tiles": [tiles]}), job)
+        given: dict[str, list[Any]] = {"images": [list(image.size)], "tiles": [tiles]}
+        return self.complete(Prompt(inputs, given=given, warnings=warnings), job)
 
     def visual_tokens(self, tiles: int) -> int:
         return self.spec.visual_tokens if self.spec.projector == "resampler" else tiles * self.rows_per_tile
