@@ -20,7 +20,8 @@ from mmhandlers.pipeline.details import with_details
 from mmhandlers.pipeline.openings import LOOK_SECONDS, Openings
 from mmhandlers.pipeline.rounds import Agenda, Branch, Slot
 from mmhandlers.processing.builder import Prompt
-from mmhandlers.processing.jobs import AnyJob, Predict, Result
+from mmhandlers.processing.jobs import AnyJob, Generate, Predict, Result
+from mmhandlers.processing.schema_trial import try_schema
 from mmhandlers.tasks.base import Outcome, Rounds, Task, culprit
 from mmhandlers.tasks.progress import Progress
 
@@ -140,6 +141,8 @@ class Run:
         return slot, prompt
 
     def _prompt_for(self, job: AnyJob) -> Prompt:
+        if isinstance(job, Generate) and job.sampling.schema:
+            try_schema(job.sampling.schema, self.budget)
         size = 0 if isinstance(job, Predict) else self.task.model.working_bytes(job)
         with PREPARING.holding(size, self.budget) if size else nullcontext():
             return self.engine.encode(job)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from PIL import Image
-from transformers.image_utils import SizeDict, make_flat_list_of_images
+from torchvision.transforms.functional import InterpolationMode, resize
+from transformers.image_utils import make_flat_list_of_images
 
 from mmhandlers.processing.frames import PAIR
 
@@ -55,11 +56,7 @@ class _Videos(_Pieced):
     def _patches(self, video: torch.Tensor, height: int, width: int) -> Iterator[torch.Tensor]:
         for piece in video.split(PAIR * max(1, PIECE_PIXELS // (PAIR * video[0, 0].numel()))):
             self.check_time()
-            frames = piece.float()
-            if frames.shape[2:] != (height, width):
-                frames = self.whole.resize(
-                    frames, SizeDict(height=height, width=width), resample=self.resample
-                )
+            frames = resize(piece.float(), [height, width], InterpolationMode.BICUBIC)
             output = self.whole([frames], do_resize=False, do_sample_frames=False, return_tensors="pt")
             yield output["pixel_values_videos"]
 

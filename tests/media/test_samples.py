@@ -44,7 +44,7 @@ def test_kinds(samples, truth):
 
 def test_images(samples, truth):
     for name, data, facts in of_kind("image", samples, truth):
-        document = open_document(data, budget())
+        document = open_document(data, budget(), as_viewed=False)  # the facts are of the stored values
         pages = [document.render(number) for number in document.numbers]
         assert [list(page.size) for page in pages] == facts.get("page_sizes", [facts["upright_size"]]), name
         assert len({page.reduce(8).tobytes() for page in pages}) == len(pages), name

@@ -313,6 +313,7 @@ def test_real_files_raise_no_warning(samples, truth):
         data = (samples / name).read_bytes()
         for as_viewed in (True, False):
             if facts["kind"] == "image":
-                assert not read(data, as_viewed).warnings, name
+                is_linear = name == "palette_alpha_toucan.png"  # its gamma is 1, so it looks far lighter
+                assert bool(read(data, as_viewed).warnings) == (is_linear and not as_viewed), name
             elif facts["kind"] == "video":
                 assert not watch(data, as_viewed)[1], name

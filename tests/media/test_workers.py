@@ -39,7 +39,7 @@ def workers_of(pid=None):
     [(nested_forms, 7, {"decode_mb": 60}), (strokes, 400_000, {"decode_timeout": 1})],
 )
 def test_a_page_past_a_cap_fails_alone(make, size, limit):
-    document = open_document(make(size, typed("Sound")), budget(**limit))
+    document = open_document(make(size, typed("Sound", points=90)), budget(**limit))
     with pytest.raises(LimitError, match=f"MMHANDLERS_{next(iter(limit)).upper()}"):
         document.render(1)
     assert document.render(2, 100_000).getextrema()[0] == (0, 255)
@@ -81,6 +81,7 @@ def test_pages_render_side_by_side_but_one_request_does_not_take_every_worker():
     with pytest.raises(LimitError, match="REQUEST_TIMEOUT"):
         workers.call(shared, os.getpid)
     assert workers.call(budget(), abs, -1) == 1
+    shared.deadline = float("inf")
     assert [list(each) for each in held] == [[1]] * len(held) and shared.waited == 0
 
 

@@ -27,7 +27,9 @@ def inputs_for(answer, monkeypatch, parts, piece_pixels):
     "build", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "glm_ocr", "paddleocr_vl"]
 )
 def test_pieces_give_the_same_tensors(handler, monkeypatch, build, parts):
-    whole, pieced = (inputs_for(handler(build), monkeypatch, parts, limit) for limit in (10**9, 1))
+    whole, pieced = (
+        inputs_for(handler(build, task="vl-chat"), monkeypatch, parts, limit) for limit in (10**9, 1)
+    )
     torch.testing.assert_close(pieced, whole, rtol=0, atol=0)
 
 
@@ -42,6 +44,7 @@ def test_a_video_that_the_processor_shrinks_for_its_length(handler, monkeypatch)
 
 
 def test_the_deadline_holds_between_pieces(handler, monkeypatch):
+    answer = handler("qwen2_vl")
     budgets, render, is_large = [], Document.render, pieces.is_large
     monkeypatch.setattr(
         Document, "render", lambda self, *rest: budgets.append(self._budget) or render(self, *rest)
@@ -52,4 +55,4 @@ def test_the_deadline_holds_between_pieces(handler, monkeypatch):
     )
     monkeypatch.setattr(pieces, "_joined", lambda _: pytest.fail("every piece was processed"))
     with pytest.raises(LimitError, match="REQUEST_TIMEOUT"):
-        handler("qwen2_vl")({"image": [b64(picture(seed)) for seed in (81, 82)], "prompt": "What?"})
+        answer({"image": [b64(picture(seed)) for seed in (81, 82)], "prompt": "What?"})
