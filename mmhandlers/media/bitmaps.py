@@ -107,8 +107,9 @@ def decode_bitmap(
         image.info["transparency"] = image.info["transparency"] % 256 * KEY_SCALES[layout]
     image.load()
     if layout in OTHER_BYTE and ("transparency" in image.info or _is_narrow(image)):
-        return upright_rgb(_with_low_bytes(image, open_page(data, budget, page)), as_viewed=as_viewed)
-    return upright_rgb(image, as_viewed=as_viewed)
+        deep = _with_low_bytes(image, open_page(data, budget, page))
+        return upright_rgb(deep, as_viewed=as_viewed, enough=enough_pixels)
+    return upright_rgb(image, as_viewed=as_viewed, enough=enough_pixels)
 
 
 def open_page(data: bytes, budget: Budget, page: TiffPage | None) -> ImageFile.ImageFile:

@@ -11,7 +11,7 @@ from mmhandlers.media.allowance import decoding
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.failures import damaged, failing_as
 from mmhandlers.media.notes import Notes
-from mmhandlers.media.pixels import Decoded
+from mmhandlers.media.pixels import HUGE_PIXELS, Decoded
 from mmhandlers.media.sniff import image_format
 from mmhandlers.settings import MB
 
@@ -19,10 +19,8 @@ ANIMATED_FORMATS = ("GIF", "WEBP", "PNG", "AVIF")  # in the others, further pict
 # Their time and memory follow from the header. The others hold a video codec, or decode slowly in Python.
 ORDINARY_FORMATS = ("JPEG", "PNG", "WEBP")
 ORDINARY_BYTES = 10 * MB
-ORDINARY_PIXELS = 32_000_000
 ORDINARY_SCANS = 32  # each scan of a progressive JPEG takes a dozen bytes, and passes over the whole picture
 BYTES_PER_PIXEL = 12  # as it is stored, as RGB, and once more to turn it
-FINE_PIXELS = 16_000_000  # a huge image that is going to be shrunk need not come back with more
 
 
 @dataclass(frozen=True)
@@ -50,7 +48,7 @@ def read_image(
     pixels = math.prod(header.size)
     arguments = (data, budget, as_viewed, header.page, enough)
     with decoding(pixels * BYTES_PER_PIXEL, budget):
-        if pixels <= ORDINARY_PIXELS and _is_ordinary(data):
+        if pixels <= HUGE_PIXELS and _is_ordinary(data):
             decoded = _decode(*arguments)
         else:
             decoded = workers.call(budget, _decode, *arguments, held_bytes=pixels * BYTES_PER_PIXEL)
@@ -82,9 +80,4 @@ def _decode(
     data: bytes, budget: Budget, as_viewed: bool, page: bitmaps.TiffPage | None, enough: int | None
 ) -> Decoded:
     with failing_as(damaged("image")):
-        decoded = bitmaps.decode_bitmap(data, budget, page, enough, as_viewed)
-    pixels = math.prod(decoded.image.size)
-    if not (as_viewed and enough and pixels > ORDINARY_PIXELS):
-        return decoded
-    factor = int(math.sqrt(pixels / max(enough, min(9 * enough, FINE_PIXELS))))
-    return decoded._replace(image=decoded.image.reduce(factor)) if factor > 1 else decoded
+        return bitmaps.decode_bitmap(data, budget, page, enough, as_viewed)

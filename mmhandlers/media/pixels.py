@@ -1,5 +1,6 @@
 """From a decoded image of any mode to upright 8-bit sRGB, as a viewer shows it."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ TURNS = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+HUGE_PIXELS = 32_000_000
 # Deep values that span less than this share of their scale would look blank, so they are stretched.
 NARROW_SPAN = 1 / 4
 # A correction that is left out is warned of when it is larger than these.
@@ -37,14 +39,21 @@ class Decoded(NamedTuple):
     warnings: tuple[str, ...] = ()  # each reads on from the name of a field: "image " + warning
 
 
-def upright_rgb(image: Image.Image, *, borrowed: bool = False, as_viewed: bool = True) -> Decoded:
+def upright_rgb(
+    image: Image.Image, *, borrowed: bool = False, as_viewed: bool = True, enough: int | None = None
+) -> Decoded:
     """Make a new RGB image with no metadata, so that nothing later can turn or convert it again.
 
     It may share its pixels with `image`, unless that is `borrowed`: a 200 MP photo takes 800 MB.
+    A huge one comes back smaller, where far fewer pixels are `enough`.
     """
     image.load()  # first, because loading a TIFF applies its orientation and removes the tag
     turn, shape = _turn(image), pixel_shape(image)
-    rgb, warnings = to_rgb(image, conversion_of(image), as_viewed)
+    convert, factor = conversion_of(image), _reduction(image, enough) if as_viewed else 1
+    if factor > 1 and image.mode in ("1", "L") and not image.has_transparency_data:
+        image, factor = image.convert("L").reduce(factor), 1  # as RGB, it would take four times as much
+    rgb, warnings = to_rgb(image, convert, as_viewed)
+    rgb = rgb.reduce(factor) if factor > 1 else rgb
     if as_viewed and shape != 1:
         rgb = with_square_pixels(rgb, shape)
     elif max(shape, 1 / shape) > NOTICED_STRETCH:
@@ -57,6 +66,12 @@ def upright_rgb(image: Image.Image, *, borrowed: bool = False, as_viewed: bool =
         rgb = image.copy() if borrowed else image._new(image.im)
     rgb.info = {}
     return Decoded(rgb, warnings)
+
+
+def _reduction(image: Image.Image, enough: int | None) -> int:
+    if not enough or (pixels := image.width * image.height) <= HUGE_PIXELS:
+        return 1
+    return int(math.sqrt(pixels / max(enough, min(9 * enough, HUGE_PIXELS / 2))))
 
 
 def to_rgb(image: Image.Image, convert: Conversion | None, as_viewed: bool) -> Decoded:

@@ -34,9 +34,9 @@ class _Pieced:
 class _Images(_Pieced):
     def __call__(self, images: Any, **options: Any) -> Any:
         outputs = []
-        for image in make_flat_list_of_images(images):
+        for piece in _grouped(make_flat_list_of_images(images)):
             self.check_time()
-            outputs.append(self.whole([image], **options))
+            outputs.append(self.whole(piece, **options))
         names = list(outputs[0])
         return type(outputs[0])({name: _joined([each.pop(name) for each in outputs]) for name in names})
 
@@ -66,6 +66,18 @@ def is_large(images: Sequence[Image.Image], videos: Sequence[torch.Tensor]) -> b
         video[:, 0].numel() for video in videos
     )
     return pixels > PIECE_PIXELS and (len(images) > 1 or bool(videos))
+
+
+def _grouped(images: Sequence[Image.Image]) -> Iterator[list[Image.Image]]:
+    """Not singly: malloc would not give the memory of small tensors back."""
+    piece: list[Image.Image] = []
+    for image in images:
+        piece.append(image)
+        if sum(each.width * each.height for each in piece) >= PIECE_PIXELS / 2:
+            yield piece
+            piece = []
+    if piece:
+        yield piece
 
 
 def _joined(parts: list[torch.Tensor]) -> torch.Tensor:

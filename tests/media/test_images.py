@@ -170,3 +170,16 @@ def test_refused_images_leave_the_pixel_budget_to_the_others():
     with pytest.raises(LimitError, match="MMHANDLERS_MAX_REQUEST_PIXELS"):
         open_document(data, shared)
     assert open_document(Image.new("L", (10, 10)), shared).numbers == (1,)
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "RGB"])
+def test_a_huge_image_comes_back_smaller_where_that_is_enough(mode):
+    exif = Image.Exif()
+    exif[274] = 6
+    small = picture().convert("L").point(lambda value: 255 * (value > 100)).convert(mode)
+    data = encode(small.resize((7200, 4800), Image.Resampling.NEAREST), "PNG", exif=exif, compress_level=1)
+    page = open_document(data, budget()).render(1, 6000)
+    assert (
+        page.size == (192, 288)
+        and distance(page.reduce(3), small.convert("RGB").rotate(-90, expand=True)) < 1
+    )
