@@ -136,9 +136,11 @@ class Run:
 
     def _encode(self, asked: tuple[Slot, AnyJob]) -> tuple[Slot, Prompt | MMHandlersError]:
         (slot, job), began = asked, time.perf_counter()
-        prompt = self._time_is_up() or self._or_late(on_a_passing_thread(_attempt, self._prompt_for, job))
+        prompt: Prompt | MMHandlersError = self._time_is_up() or on_a_passing_thread(
+            _attempt, self._prompt_for, job
+        )
         self._works[slot.path[0]].media_seconds += time.perf_counter() - began
-        return slot, prompt
+        return slot, self._or_late(prompt)
 
     def _prompt_for(self, job: AnyJob) -> Prompt:
         if isinstance(job, Generate) and job.sampling.schema:

@@ -88,7 +88,7 @@ class Channel:
         for box in _bands(image):
             shape = (image.width, box[3] - box[1])
             pixels = self._read(shape[0] * shape[1] * len(image.getbands()))
-            image.paste(Image.frombytes(mode, shape, pixels), box)  # type: ignore[arg-type]
+            image.paste(Image.frombytes(mode, shape, pixels), box)
         return image
 
     def _move(self, rest: memoryview, step: Callable[[memoryview], int]) -> None:
