@@ -43,7 +43,7 @@ class Service:
             overrides = {"model_id": location, **overrides}
         self.settings = settings = load_settings(folder, **overrides)
         task_type, files = choose_task_and_weights(folder, settings)
-        helpers = helper_files(task_type, folder)
+        helpers = helper_files(task_type, folder, settings)
         workers.start_early()
         workers.start_early()
         self.engine, predictors, where = on_a_passing_thread(

@@ -56,6 +56,7 @@ class Settings(BaseSettings):
     trust_remote_code: bool = False
     max_pixels: PositiveInt | None = None
     pdf_dpi: PositiveInt = 200
+    layout_model: str | None = None
     font_dir: DirectoryPath | None = None
     quantize: Literal["int8", "int4"] | None = None
 

@@ -27,6 +27,11 @@ def add_task_and_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="", help="a folder or a Hub name; default: the task's own model")
 
 
+def add_markdown(parser: argparse.ArgumentParser) -> None:
+    summary = "also write each document's text to DIR/NAME.md, with its figures"
+    parser.add_argument("--markdown", type=path, metavar="DIR", help=summary)
+
+
 def add_pairs(parser: argparse.ArgumentParser, *flags: str, help: str) -> None:
     parser.add_argument(*flags, action="append", default=[], type=_pair, metavar="NAME=VALUE", help=help)
 

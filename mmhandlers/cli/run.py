@@ -3,17 +3,19 @@
 import argparse
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import mmhandlers
-from mmhandlers.cli.arguments import add_command, add_pairs, add_task_and_model
+from mmhandlers.cli.arguments import add_command, add_markdown, add_pairs, add_task_and_model
 from mmhandlers.errors import InferenceError, InputError, json_fault
 
 EXAMPLES = """examples:
   mmhandlers run --model HuggingFaceTB/SmolVLM-256M-Instruct --image cat.jpg --text "What is it?"
   mmhandlers run --model openai/whisper-tiny --audio memo.m4a
   mmhandlers run --task ocr --model ./my-model request.json
+  mmhandlers run --task ocr --image report.pdf --markdown .
 """
 
 
@@ -28,11 +30,13 @@ def add_to(commands: Any) -> None:
     parser.add_argument("--video", help="a video, as a file or URL")
     parser.add_argument("--text", help="the prompt, the question, or the text to embed")
     add_pairs(parser, "-o", "--option", help="a request option, such as max_pixels=262144")
+    add_markdown(parser)
 
 
 def execute(arguments: argparse.Namespace) -> int:
     body = _body(arguments)  # before the model, so that a mistyped name fails at once
-    reply = mmhandlers.EndpointHandler(arguments.model, task=arguments.task)(body)
+    handler = mmhandlers.EndpointHandler(arguments.model, task=arguments.task)
+    reply = _saving(handler, body, arguments) if arguments.markdown else handler(body)
     try:
         text = json.dumps(reply, ensure_ascii=False)
     except (TypeError, ValueError) as error:
@@ -40,6 +44,26 @@ def execute(arguments: argparse.Namespace) -> int:
     sys.stdout.buffer.write(text.encode() + b"\n")
     entries = reply if isinstance(reply, list) else [reply]
     return int(any(isinstance(entry, dict) and "error" in entry for entry in entries))
+
+
+def _saving(handler: Callable[[Any], Any], body: Any, arguments: argparse.Namespace) -> Any:
+    """Answer, and save each document under the name of its first file, or of the body's."""
+    from mmhandlers.cli import markdown
+
+    body = body if isinstance(body, dict) else {"inputs": body}
+    items = body["inputs"] if isinstance(body.get("inputs"), list) else [body.get("inputs")]
+    if all("figures" in markdown.asking_for_figures(item) for item in items if isinstance(item, dict)):
+        body = markdown.asking_for_figures(body)
+    reply = handler(body)
+    source = arguments.image[0] if arguments.image else arguments.audio or arguments.video or arguments.body
+    name = "" if source in (None, "-") or source.startswith("data:") else Path(source.partition("?")[0]).name
+    entries = reply if isinstance(reply, list) else [reply]
+    for number, entry in enumerate(entries, start=1):
+        numbered = (name or "document") + f"-{number}" * (len(entries) > 1)
+        markdown.save(
+            entry if isinstance(entry, dict) else {}, markdown.path_for(arguments.markdown, numbered)
+        )
+    return reply
 
 
 def _body(arguments: argparse.Namespace) -> Any:

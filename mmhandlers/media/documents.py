@@ -17,6 +17,7 @@ from mmhandlers.media.budget import Budget
 from mmhandlers.media.failures import damaged, failing_as
 from mmhandlers.media.images import BYTES_PER_PIXEL, Header, is_animated, read_headers, read_image
 from mmhandlers.media.notes import LEGIBLE_PIXELS, USUAL_TYPE, USUAL_WIDTH, Notes, notes_of
+from mmhandlers.media.pdf.words import Word
 from mmhandlers.media.pixels import upright_rgb
 from mmhandlers.media.sniff import is_pdf
 
@@ -39,6 +40,7 @@ class Document:
     _paid_pixels: list[int] = field(default_factory=list)  # a list, so that they are refunded only once
     pixels: int | None = None  # of a single image
     warnings: tuple[str, ...] = ()  # about the whole file; each reads on from the name of its field
+    render_with_words: Callable[[int], tuple[Image.Image, tuple[Word, ...]]] | None = None  # a PDF's page
 
     def render(self, number: int, max_pixels: int | None = None) -> Image.Image:
         """One page as upright RGB over white. `max_pixels` bounds a PDF page, and says what is enough."""
@@ -59,18 +61,23 @@ def open_document(
     pages: str | None = None,
     password: str | None = None,
     as_viewed: bool = True,
+    is_listed: bool = False,
 ) -> Document:
-    """Check an image, TIFF or PDF against the limits, from its headers alone."""
+    """Check an image, TIFF or PDF against the limits, from its headers alone.
+
+    `is_listed` says that `pages` may count a list of images, so that it does not apply to a single one.
+    """
     budget.check_time()
+    own_pages = None if is_listed else pages
     with failing_as(damaged("image")):
         if isinstance(data, Image.Image):
-            return _open_pil(data, pages, budget, as_viewed)
+            return _open_pil(data, own_pages, budget, as_viewed)
         if is_pdf(data):
             return _open_pdf(pdf.PdfFile(data, password, as_viewed), pages, budget)
         headers = read_headers(data, budget, wants_all=not pages)
         read = partial(read_image, data, budget, as_viewed)
         if len(headers) == 1:
-            return _single(headers[0], partial(read, headers[0]), pages, budget)
+            return _single(headers[0], partial(read, headers[0]), own_pages, budget)
         numbers = select_pages(pages, len(headers), budget)
         for number in numbers:
             budget.check_picture(*headers[number - 1].size)
@@ -125,12 +132,16 @@ def _paged(numbers: tuple[int, ...], draw: Draw, budget: Budget) -> Document:
 def _open_pdf(file: pdf.PdfFile, pages: str | None, budget: Budget) -> Document:
     survey = workers.call(budget, pdf.survey, file)
 
-    def draw(number: int, enough: int | None) -> Image.Image:
+    def read(number: int, enough: int | None, with_words: bool) -> tuple[Image.Image, tuple[Word, ...]]:
         with decoding(min(enough or pdf.MAX_PIXELS, pdf.MAX_PIXELS) * BYTES_PER_PIXEL, budget):
-            return workers.call(budget, pdf.read_page, file, survey, budget, number, enough).image()
+            page = workers.call(budget, pdf.read_page, file, survey, budget, number, enough, with_words)
+            return page.image(), page.words
 
-    document = _paged(select_pages(pages, survey.pages, budget), draw, budget)
-    return replace(document, warnings=survey.warnings)
+    numbers = select_pages(pages, survey.pages, budget)
+    document = _paged(numbers, lambda number, enough: read(number, enough, False)[0], budget)
+    return replace(
+        document, warnings=survey.warnings, render_with_words=lambda number: read(number, None, True)
+    )
 
 
 def _open_pil(image: Image.Image, pages: str | None, budget: Budget, as_viewed: bool) -> Document:

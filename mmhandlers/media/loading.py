@@ -53,10 +53,14 @@ def kind_of(data: bytes, budget: Budget) -> str:
 class Loader:
     """Loads the media of one item, and collects what it has to say about them in `warnings`."""
 
-    def __init__(self, intake: Intake, budget: Budget, listening: Listening = EVERYTHING) -> None:
+    def __init__(
+        self, intake: Intake, budget: Budget, listening: Listening = EVERYTHING, list_pages: str | None = None
+    ) -> None:
+        """`list_pages` is the item's own `pages`, for a task that also lets it count a list of images."""
         self.intake = intake
         self.budget = budget
         self.listening = listening
+        self.list_pages = list_pages
         self.warnings: list[str] = []
 
     def load(self, messages: Messages) -> Messages:
@@ -138,6 +142,7 @@ class Loader:
             pages=reference.pages,
             password=reference.password,
             as_viewed=self.intake.as_viewed,
+            is_listed=reference.pages == self.list_pages,
         )
         if document.animated:
             self.warnings.append(f"{reference.field} is an animation; only its first frame was used.")
@@ -152,6 +157,7 @@ class Loader:
                 identity=digest and (digest, number, self.intake.as_viewed),
                 pixels=document.pixels,
                 budget=self.budget,
+                render_with_words=document.render_with_words and partial(document.render_with_words, number),
             )
             for number in document.numbers
         )

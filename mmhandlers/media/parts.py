@@ -15,6 +15,7 @@ from PIL import Image
 
 from mmhandlers.errors import InputError
 from mmhandlers.media.budget import Budget
+from mmhandlers.media.pdf.words import Word
 from mmhandlers.media.video import VideoFile
 
 Kind = Literal["image", "audio", "video", "file"]
@@ -71,12 +72,18 @@ class Picture:
     identity: Hashable | None = None  # equal for equal content; None when it is not known
     pixels: int | None = dataclasses.field(default=None, compare=False)  # where a header tells them
     budget: Budget | None = dataclasses.field(default=None, repr=False, compare=False)  # of its request
+    # For a page of a PDF as it was sent: its full rendering, with the words that can be seen on it.
+    render_with_words: Callable[[], tuple[Image.Image, tuple[Word, ...]]] | None = dataclasses.field(
+        default=None, repr=False, compare=False
+    )
     _origin: tuple[Any, Any] | None = dataclasses.field(default=None, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # replace(picture, render=...) copies the identity of other pixels, which a cache would then serve.
-        if self._origin and self.render is not self._origin[0] and self.identity is self._origin[1]:
-            object.__setattr__(self, "identity", None)
+        if self._origin and self.render is not self._origin[0]:
+            object.__setattr__(self, "render_with_words", None)
+            if self.identity is self._origin[1]:
+                object.__setattr__(self, "identity", None)
         object.__setattr__(self, "_origin", (self.render, self.identity))
 
     @classmethod
@@ -113,15 +120,31 @@ _open_pages: WeakKeyDictionary[Picture, Image.Image] = WeakKeyDictionary()
 _open_pages_lock = threading.Lock()
 
 
+def keep_open(page: Picture, whole: Image.Image) -> Picture:
+    """Give the same page, which need not be drawn again while its full rendering is among the last few."""
+    _keep(page, whole)
+    return replace(page, render=partial(_while_open, page), _origin=None)
+
+
+def _while_open(page: Picture, enough: int | None) -> Image.Image:
+    with _open_pages_lock:
+        whole = None if enough else _open_pages.get(page)
+    return page.render(enough) if whole is None else whole
+
+
+def _keep(page: Picture, whole: Image.Image) -> None:
+    with _open_pages_lock:
+        _open_pages[page] = whole
+        for earlier in list(_open_pages)[:-OPEN_PAGES]:
+            del _open_pages[earlier]
+
+
 def _cropped(page: Picture, box: tuple[float, ...], _: int | None) -> Image.Image:
     with _open_pages_lock:
         whole = _open_pages.get(page)
     if whole is None:
         whole = page.render(None)  # at full resolution: the cap is the crop's, not the page's
-        with _open_pages_lock:
-            _open_pages[page] = whole
-            for earlier in list(_open_pages)[:-OPEN_PAGES]:
-                del _open_pages[earlier]
+        _keep(page, whole)
     # Rounded outwards, so that no letter is clipped; but 0.28 * 100 is not above 28.
     left, top, right, bottom = (
         round(share * side, 6) for share, side in zip(box, whole.size * 2, strict=True)

@@ -8,14 +8,18 @@ from mmhandlers.processing.jobs import Generation, Result
 
 
 def with_details(
-    own: Mapping[str, Any], item: Item, results: list[Result], timings: Mapping[str, float]
+    own: Mapping[str, Any],
+    item: Item,
+    results: list[Result],
+    timings: Mapping[str, float],
+    adds_warnings: bool,
 ) -> dict[str, Any]:
     """`results` are those of all the item's rounds. The task's own keys win."""
     reply = dict(own)
     warnings = [
         *item.warnings,
         *reply.pop("warnings", ()),
-        *(text for each in results for text in each.warnings),
+        *(text for each in results for text in each.warnings if adds_warnings),
     ]
     if item.options.details:
         details = _describe(results) | {"timings": {name: round(value, 4) for name, value in timings.items()}}

@@ -18,6 +18,7 @@ from mmhandlers.processing.jobs import (
     Sampling,
 )
 from mmhandlers.tasks.base import Rounds, Task, culprit
+from mmhandlers.tasks.steps import Compute
 
 LATE_ROUNDS = 16  # room to gather a partial reply after the deadline, but not to try again for ever
 
@@ -86,8 +87,9 @@ class Agenda:
     A generator is started only when no job waits. So few pages are open at once, however many there are.
     """
 
-    def __init__(self, task: Task, time_is_up: TimeIsUp) -> None:
+    def __init__(self, task: Task, time_is_up: TimeIsUp, on_return: Callable[[Branch], None]) -> None:
         self.task = task
+        self.on_return = on_return  # told of each inner generator that ends
         self.time_is_up = time_is_up
         self.ended: list[Branch] = []  # items' own branches, for the caller to take
         self._waiting: list[tuple[bool, tuple[int, ...], Slot, AnyJob | Rounds]] = []  # a heap
@@ -103,6 +105,7 @@ class Agenda:
                 heapq.heappush(self._waiting, (isinstance(entry, Generator), slot.path, slot, entry))
             branch.asked = []
         elif branch.parent:
+            self.on_return(branch)
             self._fill(branch.parent, branch.returned, branch.results)
         else:
             self.ended.append(branch)
@@ -120,7 +123,7 @@ class Agenda:
             return slot, entry
         return None
 
-    def deliver(self, slot: Slot, outcome: Result | BaseException) -> None:
+    def deliver(self, slot: Slot, outcome: Any) -> None:
         """Put a job's outcome in its place. The last one of a round runs the task's code."""
         self._fill(slot, outcome, [outcome] if isinstance(outcome, Generation | Embedding) else [])
 
@@ -138,14 +141,14 @@ def _checked(asked: Any, task: Task) -> list[AnyJob | Rounds]:
         raise InferenceError(f"{culprit(task)} yielded {type(asked).__name__}, not a list of jobs.")
     entries = list(asked)
     for entry in entries:
-        if not isinstance(entry, Generator) and (problem := _problem(entry, task)):
+        if not isinstance(entry, Generator | Compute) and (problem := _problem(entry, task)):
             raise InferenceError(f"{culprit(task)} asked for {type(entry).__name__}, but {problem}.")
     return entries
 
 
 def _problem(job: Any, task: Task) -> str | None:
     if isinstance(job, Predict):
-        if job.helper not in task.helper_models:
+        if job.helper not in task._helpers(task.settings):
             return f"its helper_models has no '{job.helper}'"
         if isinstance(job.outputs, str):
             return "its outputs should be a tuple of names"

@@ -14,6 +14,7 @@ from mmhandlers.media.ahead import map_ahead, on_a_passing_thread
 from mmhandlers.media.allowance import PREPARING
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.loading import Loader
+from mmhandlers.media.parts import Reference, parts_of
 from mmhandlers.payload.request import Item
 from mmhandlers.pipeline.deadline import check_time, time_is_up
 from mmhandlers.pipeline.details import with_details
@@ -22,8 +23,9 @@ from mmhandlers.pipeline.rounds import Agenda, Branch, Slot
 from mmhandlers.processing.builder import Prompt
 from mmhandlers.processing.jobs import AnyJob, Generate, Predict, Result
 from mmhandlers.processing.schema_trial import try_schema
-from mmhandlers.tasks.base import Outcome, Rounds, Task, culprit
+from mmhandlers.tasks.base import Outcome, Rounds, Task, culprit, joining_for
 from mmhandlers.tasks.progress import Progress
+from mmhandlers.tasks.steps import Compute, Live
 
 ENCODERS = 2
 BACKLOG_REQUESTS = 2  # all requests together may have as much waiting for the engine as so many may each
@@ -78,8 +80,8 @@ class Run:
         # No method: the engine would then hold the task's generators, and might be the one to close them.
         self._check_time = partial(check_time, budget)
         self._time_is_up = partial(time_is_up, budget)
-        self._agenda = Agenda(task, self._time_is_up)
         self._works: dict[int, _Work] = {}
+        self._agenda = Agenda(task, self._time_is_up, partial(_tell_text, self._works))
         self._outcomes: dict[int, Outcome] = {}
         self._queued: dict[Future[Result], tuple[Slot, int]] = {}  # with the prompt's bytes
         self._ended: SimpleQueue[Future[Result]] = SimpleQueue()
@@ -89,7 +91,7 @@ class Run:
         opened = Openings((partial(self._open, *each) for each in enumerate(items)), self.budget)
         try:
             while True:
-                for group in self._groups(map_ahead(self._encode, self._jobs(opened), ENCODERS)):
+                for group in self._groups(self._prompts(opened)):
                     self._submit(group)
                 while self._queued and not self._agenda and not opened:
                     self._collect()
@@ -110,15 +112,28 @@ class Run:
         branch = Branch(_reply_to(loaded, self.task), (number,))
         branch.advance(self.task, self._time_is_up)
         self._works[number] = work = _Work(loaded, time.perf_counter() - began)
-        if self.on_text and type(self.task).run is Task.run:
+        if self.on_text and (type(self.task).run is Task.run or joining_for(self.task, loaded)):
             work.progress = Progress(partial(self.on_text, loaded), branch.size)
         return branch
 
     def _load(self, item: Item) -> Item:
         self._check_time()
-        loader = Loader(self.task.model.intake, self.budget, self.task._listening(item))
+        is_list = self.task._numbers_images and len(parts_of(item.messages, Reference)) > 1
+        pages = item.options.pages if is_list else None
+        loader = Loader(self.task.model.intake, self.budget, self.task._listening(item), pages)
         messages = loader.load(item.messages)
         return replace(item, messages=messages, warnings=(*item.warnings, *loader.warnings))
+
+    def _prompts(self, opened: Openings[Branch | None]) -> Iterator[tuple[Slot, Prompt]]:
+        """Yield prompts until all others must wait. What needs no engine goes straight back to the task."""
+        while True:
+            for slot, outcome in map_ahead(self._encode, self._jobs(opened), ENCODERS):
+                if isinstance(outcome, Prompt):
+                    yield slot, outcome
+                else:
+                    self._agenda.deliver(slot, outcome)
+            if not self._agenda:
+                return
 
     def _jobs(self, opened: Openings[Branch | None]) -> Iterator[tuple[Slot, AnyJob]]:
         """Yield jobs until all others must wait for results or URLs. A new item is taken up last of all."""
@@ -134,11 +149,13 @@ class Run:
             else:
                 return
 
-    def _encode(self, asked: tuple[Slot, AnyJob]) -> tuple[Slot, Prompt | MMHandlersError]:
+    def _encode(self, asked: tuple[Slot, AnyJob]) -> tuple[Slot, Any]:
+        """Give a job's prompt, a computation's result, or an error."""
         (slot, job), began = asked, time.perf_counter()
-        prompt: Prompt | MMHandlersError = self._time_is_up() or on_a_passing_thread(
-            _attempt, self._prompt_for, job
-        )
+        step = job.function if isinstance(job, Compute) else partial(self._prompt_for, job)
+        prompt = self._time_is_up() or on_a_passing_thread(_attempt, step)
+        if isinstance(prompt, Prompt):
+            prompt = self._watched(slot, job, prompt)
         self._works[slot.path[0]].media_seconds += time.perf_counter() - began
         return slot, self._or_late(prompt)
 
@@ -153,16 +170,11 @@ class Run:
         """Name the deadline in one way: a download or a decoder that ran out of time has its own words."""
         return (self._time_is_up() or outcome) if isinstance(outcome, LimitError) else outcome
 
-    def _groups(
-        self, encoded: Iterable[tuple[Slot, Prompt | MMHandlersError]]
-    ) -> Iterator[list[tuple[Slot, Prompt]]]:
+    def _groups(self, encoded: Iterable[tuple[Slot, Prompt]]) -> Iterator[list[tuple[Slot, Prompt]]]:
         """Gather prompts into batches, or the engine would start on the first one alone."""
         group, size = [], 0
         for slot, prompt in encoded:
-            if isinstance(prompt, MMHandlersError):
-                self._agenda.deliver(slot, prompt)
-                continue
-            group.append((slot, self._watched(slot, prompt)))
+            group.append((slot, prompt))
             size += prompt.nbytes
             if len(group) >= self.engine.batch_size or size >= self.engine.group_bytes:
                 yield group
@@ -170,13 +182,13 @@ class Run:
         if group:
             yield group
 
-    def _watched(self, slot: Slot, prompt: Prompt) -> Prompt:
+    def _watched(self, slot: Slot, job: AnyJob, prompt: Prompt) -> Prompt:
         if not (tell := self.on_text):
             return prompt
         work = self._works[slot.path[0]]
-        if work.progress:
-            return replace(prompt, on_text=partial(work.progress.wrote, slot.place))
-        return replace(prompt, on_text=lambda _: tell(work.item, 0, ""))
+        wrote = partial(work.progress.wrote, slot.path[1]) if work.progress else partial(tell, work.item, 0)
+        is_live = work.progress and (len(slot.path) == 2 or isinstance(job, Live))
+        return replace(prompt, on_text=wrote if is_live else lambda _: wrote(""))
 
     def _submit(self, group: list[tuple[Slot, Prompt]]) -> None:
         """Queue a group, and return when there is room for another, which is prepared while this one runs."""
@@ -186,7 +198,7 @@ class Run:
             if prompt.nbytes >= COUNTED_BYTES:
                 share = prompt.nbytes / (BACKLOG_REQUESTS * self.engine.queued_bytes)
                 PREPARING.count_until_done(future, self.budget, share)
-            if progress := self._works[slot.path[0]].progress:
+            if len(slot.path) == 2 and (progress := self._works[slot.path[0]].progress):
                 future.add_done_callback(partial(progress.ended, slot.place))
             future.add_done_callback(self._ended.put)
         group.clear()
@@ -217,9 +229,23 @@ class Run:
             if not isinstance(outcome, MMHandlersError):
                 total = time.perf_counter() - self.started
                 timings = {"media_seconds": work.media_seconds, "total_seconds": total}
-                step = partial(with_details, outcome, work.item, branch.results, timings)
+                step = partial(
+                    with_details,
+                    outcome,
+                    work.item,
+                    branch.results,
+                    timings,
+                    not self.task._reports_on_results,
+                )
                 outcome = _attempt(step, blamed=culprit(self.task))
             self._outcomes[branch.path[0]] = outcome
+
+
+def _tell_text(works: dict[int, _Work], branch: Branch) -> None:
+    """Stream the text of a generator of an item's first round, now that it is final."""
+    number, place, *deeper = branch.path
+    if not deeper and (progress := works[number].progress) and hasattr(branch.returned, "text"):
+        progress.finished(place, branch.returned.text)
 
 
 def _reply_to(item: Item, task: Task) -> Rounds:

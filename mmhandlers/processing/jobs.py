@@ -36,6 +36,7 @@ class Generate:
     sampling: Sampling
     use_template: bool = True  # False asks an audio model for its base prompt form
     language: str | None = None  # spoken in the audio, for Whisper
+    draft: str = ""
 
 
 @dataclass(frozen=True)

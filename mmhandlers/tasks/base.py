@@ -33,6 +33,8 @@ class Task(ABC):  # noqa: B024 (which methods are needed depends on the task)
     keeps_partial_results: ClassVar[bool] = False  # a failed job's error takes its result's place
     helper_models: ClassVar[Mapping[str, str]] = {}  # for Predict: a name, and its folder or repo on the Hub
     dialect: ClassVar[Dialect] = Dialect()
+    _reports_on_results: ClassVar[bool] = False  # it discards some, so it passes on their warnings itself
+    _numbers_images: ClassVar[bool] = False  # it applies `pages` to a list of images
 
     def __init__(self, model: Any, settings: Settings) -> None:
         self.model = model  # its prompt builder
@@ -54,12 +56,20 @@ class Task(ABC):  # noqa: B024 (which methods are needed depends on the task)
         """Make the item's reply from its jobs' results in order. `details` and `warnings` are added to it."""
         raise NotImplementedError
 
+    @classmethod
+    def _helpers(cls, settings: Settings) -> Mapping[str, str]:
+        """Name the helper models, with any that depend on a setting."""
+        return cls.helper_models
+
     def _listening(self, item: Item) -> Listening:
         """Say which sound of the item's recordings to load."""
         return EVERYTHING
 
     def _joining(self, item: Item) -> Joining | None:
-        """Say how this class's `finish` joins its jobs' texts, so that they can be streamed."""
+        """Say how this class joins the texts of its first round, so that they can be streamed.
+
+        A generator in that round must return something with a `text`.
+        """
         return None
 
     def reply(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
@@ -73,7 +83,7 @@ def joining_for(task: Task, item: Item) -> Joining | None:
     """Find how the reply's text is made. None after a `run` or `finish` that its `_joining` does not know."""
     kind = type(task)
     author: Any = next(each for each in kind.__mro__ if "_joining" in vars(each))
-    return task._joining(item) if kind.run is Task.run and kind.finish is author.finish else None
+    return task._joining(item) if kind.run is author.run and kind.finish is author.finish else None
 
 
 def culprit(task: Task) -> str:

@@ -87,18 +87,20 @@ class Progress:
 
     def wrote(self, index: int, piece: str) -> None:
         with self._lock:
-            self._pieces[index].append(piece)
+            self._pieces[index] += filter(None, [piece])
             if index == self._current:
                 self._tell(index, piece)
 
     def ended(self, index: int, future: Future[Result]) -> None:
         result = future.exception() or future.result()
-        if not isinstance(result, Generation):
-            return
+        if isinstance(result, Generation):
+            self.finished(index, result.text)
+
+    def finished(self, index: int, text: str) -> None:
         written = "".join(self._pieces[index])
-        if not result.text.startswith(written):
+        if not text.startswith(written):
             return
-        self.wrote(index, result.text[len(written) :])
+        self.wrote(index, text[len(written) :])
         with self._lock:
             self._ended.add(index)
             while self._current in self._ended and self._current + 1 < len(self._pieces):

@@ -9,6 +9,7 @@ from pkgutil import resolve_name
 
 from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.errors import StartupError
+from mmhandlers.settings import Settings
 from mmhandlers.tasks.audio_chat import AudioTask
 from mmhandlers.tasks.base import Task
 from mmhandlers.tasks.chat import ChatTask
@@ -64,9 +65,9 @@ def search_in(folder: Path) -> None:
         sys.path.append(place)
 
 
-def helper_files(task: type[Task], folder: Path | None) -> dict[str, ModelFiles]:
+def helper_files(task: type[Task], folder: Path | None, settings: Settings) -> dict[str, ModelFiles]:
     """Find a task's helper models: inside the model's folder, at any other path, or on the Hub."""
-    named = task.helper_models
+    named = task._helpers(settings)
     if not isinstance(named, Mapping) or not all(each and isinstance(each, str) for each in named.values()):
         raise StartupError(f"helper_models of the task {task.name} should be like {{'name': 'org/model'}}.")
     return {name: ModelFiles(str(folder or "")).beside(source) for name, source in named.items()}

@@ -1,15 +1,17 @@
 """mmhandlers batch: run many inputs through a local model or an endpoint."""
 
 import argparse
+import json
 import os
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 import mmhandlers
-from mmhandlers.cli.arguments import add_command, add_pairs, add_task_and_model, at_least, path
+from mmhandlers.cli.arguments import add_command, add_markdown, add_pairs, add_task_and_model, at_least, path
 from mmhandlers.errors import InputError
 
 EXAMPLES = """examples:
@@ -30,6 +32,7 @@ def add_to(commands: Any) -> None:
     )
     parser.add_argument("--out", type=path, required=True, help="the JSON Lines file of results")
     parser.add_argument("--npy", type=path, help="also write the embeddings, one row for each line of --out")
+    add_markdown(parser)
     add_task_and_model(parser)
     parser.add_argument("--url", help="a deployed endpoint, in place of a local model")
     parser.add_argument(
@@ -49,6 +52,8 @@ def execute(arguments: argparse.Namespace) -> int:
         )
     if arguments.npy and arguments.npy.resolve() in (arguments.out.resolve(), arguments.input.resolve()):
         raise InputError("--npy would overwrite the input or --out. Name another file.")
+    if arguments.markdown and arguments.markdown.resolve() == arguments.input.resolve():
+        raise InputError("The files of --markdown would be read as input next time. Name another folder.")
     # A kill is safe at any moment, so Ctrl-C need not wait for the requests under way.
     before = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
@@ -60,19 +65,31 @@ def execute(arguments: argparse.Namespace) -> int:
 def _run(arguments: argparse.Namespace) -> int:
     from huggingface_hub.utils import tqdm
 
+    from mmhandlers.cli import markdown
     from mmhandlers.cli.batch.answering import Answerer
     from mmhandlers.cli.batch.results import open_results
     from mmhandlers.cli.batch.source import Source
     from mmhandlers.cli.batch.vectors import write_npy
 
-    source = Source(arguments.input, dict(arguments.option), (arguments.out, arguments.npy))
+    outputs = (arguments.out, arguments.npy, arguments.markdown)
+    source = Source(
+        arguments.input,
+        dict(arguments.option),
+        outputs,
+        bool(arguments.markdown),
+        ":" in (arguments.task or ""),
+    )
     with open_results(arguments.out, arguments.retry_failed) as results:
         total, left = results.compare(source.rows())  # the whole input is checked before any work
         source.describe()
+        if arguments.markdown:
+            _save_earlier(arguments.out, arguments.markdown)
         if left:
             answerer = Answerer(_handler(arguments), source, arguments.batch_size, arguments.concurrency)
             with tqdm(total=total, initial=total - left, unit="row", disable=None) as bar:
                 for answered in answerer.answer(row for row in source.rows() if not results.holds(row)):
+                    for row, reply in answered if arguments.markdown else ():
+                        markdown.save(reply, markdown.path_for(arguments.markdown, row.id))
                     results.append(answered)
                     bar.update(len(answered))
         counts = f"{left} new, {results.failed} failed"
@@ -82,6 +99,17 @@ def _run(arguments: argparse.Namespace) -> int:
         if arguments.npy:
             write_npy(arguments.out, results.count, arguments.npy)
         return int(bool(results.failed))
+
+
+def _save_earlier(out: Path, folder: Path) -> None:
+    """Write the files that are missing for the rows of an earlier run."""
+    from mmhandlers.cli import markdown
+
+    if out.exists():
+        with out.open("rb") as lines:
+            for result in map(json.loads, lines):
+                if not (file := markdown.path_for(folder, result["id"])).exists():
+                    markdown.save(result, file)
 
 
 def _handler(arguments: argparse.Namespace) -> Callable[[Any], Any]:

@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from mmhandlers.cli.batch.source import Row
-from mmhandlers.cli.batch.writing import naming_file, replacing
+from mmhandlers.cli.writing import naming_file, replacing
 from mmhandlers.errors import InferenceError, InputError
 
 OPENING = b'{"id": '

@@ -14,6 +14,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from mmhandlers.cli.batch.tables import CONTENT_FIELDS, read_table
+from mmhandlers.cli.markdown import asking_for_figures
 from mmhandlers.errors import InputError
 from mmhandlers.media.sniff import detect_kind
 from mmhandlers.media.sources import MAX_PATH_CHARS
@@ -25,8 +26,11 @@ logger = logging.getLogger(__name__)
 MEDIA_FIELDS = {key for kind in MEDIA for key in CONTENT[kind]}
 TEXT_SUFFIXES = (".txt", ".md")
 CLUTTER = ("Thumbs.db", "desktop.ini")
-# Options of audio-chat that are also the usual names of a catalogue's columns.
-NEVER_FROM_COLUMNS = ("track", "channel")
+# Options that came after the first release. A table may well have had a column of such a name all along.
+LATER_OPTIONS = {
+    "audio": ("track", "channel"),
+    "image": ("verify", "layout", "rotate", "blocks", "figures", "headers", "footers", "join_tables"),
+}
 MOST_NAMES = 20  # of fields, in the line that describes the input
 
 
@@ -44,11 +48,20 @@ class Row:
 
 
 class Source:
-    def __init__(self, path: Path, shared: Mapping[str, str], outputs: Iterable[Path | None]) -> None:
+    def __init__(
+        self,
+        path: Path,
+        shared: Mapping[str, str],
+        outputs: Iterable[Path | None],
+        wants_figures: bool = False,
+        has_own_task: bool = False,
+    ) -> None:
         if not path.exists():
             raise InputError(f"There is no {path}. Name a folder, a CSV file or a JSON Lines file.")
         self.path = path
         self.shared = shared
+        self.wants_figures = wants_figures
+        self.later_options = {} if has_own_task else LATER_OPTIONS  # its own options may have these names
         self.outputs = [output.resolve() for output in outputs if output]
         self.is_folder = path.is_dir()
         self.names: dict[str, None] = {}
@@ -76,7 +89,9 @@ class Source:
             folders[:] = sorted(
                 name
                 for name in folders
-                if name[0] != "." and not here.is_relative_to((here / name).resolve())
+                if name[0] != "."
+                and not here.is_relative_to((here / name).resolve())
+                and (here / name).resolve() not in self.outputs
             )
             for name in sorted(names):
                 if name[0] != "." and name not in CLUTTER and (here / name).resolve() not in self.outputs:
@@ -112,10 +127,11 @@ class Source:
     def item(self, row: Row) -> dict[str, Any]:
         """The row with its files read. They are the user's own, so the guard on paths does not apply."""
         item = dict(row.fields)
-        if item.keys() & {*CONTENT["audio"], "messages"}:
-            item = {name: value for name, value in item.items() if name not in NEVER_FROM_COLUMNS}
-            shared = self._shared_beside({"parameters": item.get("parameters")})
-            item |= {name: shared[name] for name in NEVER_FROM_COLUMNS if name in shared}
+        for kind, names in self.later_options.items():
+            if item.keys() & {*CONTENT[kind], "messages"}:
+                item = {name: value for name, value in item.items() if name not in names}
+                shared = self._shared_beside({"parameters": item.get("parameters")})
+                item |= {name: shared[name] for name in names if name in shared}
         for name in item.keys() & MEDIA_FIELDS:
             # A path from the command line starts from the working folder.
             start = Path() if item[name] is self.shared.get(name) else self.path.parent
@@ -130,6 +146,7 @@ class Source:
                     f"The file is the row's {name}, and so is an --option. Leave that option out."
                 )
             item[name] = value
+        item = asking_for_figures(item) if self.wants_figures else item
         return item | {"details": True}  # for the fingerprint, and the reason an answer ended
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from mmhandlers.cli.batch.writing import replacing
+from mmhandlers.cli.writing import replacing
 from mmhandlers.errors import InputError
 
 

@@ -39,9 +39,9 @@ def check_own_task(folder: Path, task: type[Task], settings: Settings, report: R
     if target := target_of(settings.task or task.name):
         with report.catching():
             _check_imports(folder, target, report)
-    for name, files in helper_files(task, folder).items():
+    for name, files in helper_files(task, folder, settings).items():
         try:
-            _check_helper(folder, task.helper_models[name], files, settings, report)
+            _check_helper(folder, task._helpers(settings)[name], files, settings, report)
         except StartupError as error:
             report.faults.append(f"The helper model '{name}': {error}")
 

@@ -18,6 +18,7 @@ def add_to(commands: Any) -> None:
     parser.add_argument("folder", type=path, metavar="DIR", help="the model folder")
     parser.add_argument("--task", help="default: that of an earlier pack, else what the model's files say")
     parser.add_argument("--model", metavar="ID", help="a model on the Hub, for a folder with no weights")
+    parser.add_argument("--layout", metavar="ID", help="for ocr: a layout model, on the Hub or inside DIR")
     add_pairs(parser, "--set", help="a setting for mmhandlers.json; NAME= removes it; may be repeated")
     parser.add_argument("--force", action="store_true", help="replace files that pack did not write")
 
@@ -28,7 +29,7 @@ def execute(arguments: argparse.Namespace) -> int:
         raise InputError(f"{folder} is not a folder. Name the model's folder, or a new one with --model.")
     from mmhandlers.cli.pack.packing import pack
 
-    named = {"task": arguments.task, "model_id": arguments.model}
+    named = {"task": arguments.task, "model_id": arguments.model, "layout_model": arguments.layout}
     changes = dict(arguments.set) | {name: value for name, value in named.items() if value}
     settings = pack(folder, changes, arguments.force)
     print(f"Packed {folder} for {settings['task']}. Next: mmhandlers doctor {shlex.quote(str(folder))}")

@@ -44,6 +44,8 @@ def pack(folder: Path, changes: Mapping[str, str], force: bool = False) -> dict[
         raise InputError(
             f"{folder} holds weights, which win over --model. Leave it out, or use a new folder."
         )
+    if changes.get("layout_model") and not task._helpers(settings):
+        raise InputError(f"A layout model is for ocr, and this folder's task is {task.name}. Leave it out.")
     values |= settings.model_dump(mode="json", include=settings.model_fields_set)
     values["task"] = task.name if task in BUILT_IN.values() else settings.task
     with suppress(StartupError):  # a model that is out of reach is doctor's to report

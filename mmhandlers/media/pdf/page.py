@@ -12,6 +12,7 @@ from mmhandlers.media.notes import LEGIBLE_PIXELS, Notes
 from mmhandlers.media.pdf import contents
 from mmhandlers.media.pdf.file import PdfFile, Survey, opened, user_unit
 from mmhandlers.media.pdf.fonts import further_fonts, lacking_fonts
+from mmhandlers.media.pdf.words import Word, visible_words
 from mmhandlers.media.viewing import not_corrected
 
 POINTS_PER_INCH = 72
@@ -32,19 +33,27 @@ class Page:
     rows: np.ndarray
     lacking: dict[str, int]  # letters that were lost, by font
     notes: Notes
+    words: tuple[Word, ...] = ()  # only if they were asked for
 
     def image(self) -> Image.Image:
         image = Image.frombytes("RGB", self.size, self.rows.data, "raw", self.layout, self.rows.shape[1])
         return self.notes.on(image)
 
 
-def read_page(file: PdfFile, survey: Survey, budget: Budget, number: int, max_pixels: int | None) -> Page:
+def read_page(
+    file: PdfFile,
+    survey: Survey,
+    budget: Budget,
+    number: int,
+    max_pixels: int | None,
+    with_words: bool = False,
+) -> Page:
     """Draw a page. Only one that loses text gets further fonts, so that they change no other page."""
-    page = _visit(file, survey, budget, number - 1, max_pixels)
+    page = _visit(file, survey, budget, number - 1, max_pixels, with_words)
     if not page.lacking:
         return page
     with further_fonts(budget.settings.font_dir):
-        better = _visit(file, survey, budget, number - 1, max_pixels)
+        better = _visit(file, survey, budget, number - 1, max_pixels, with_words)
     can_mend = sum(better.lacking.values()) < sum(page.lacking.values())
     if can_mend and file.as_viewed:
         page = better
@@ -55,7 +64,9 @@ def read_page(file: PdfFile, survey: Survey, budget: Budget, number: int, max_pi
     return replace(page, notes=replace(page.notes, warnings=(*page.notes.warnings, warning)))
 
 
-def _visit(file: PdfFile, survey: Survey, budget: Budget, index: int, max_pixels: int | None) -> Page:
+def _visit(
+    file: PdfFile, survey: Survey, budget: Budget, index: int, max_pixels: int | None, with_words: bool
+) -> Page:
     # Opened anew for each page, because an open document keeps the fonts and images of all it has drawn.
     with opened(file) as document:
         unit = user_unit(document, index) if survey.has_units else 1
@@ -71,7 +82,9 @@ def _visit(file: PdfFile, survey: Survey, budget: Budget, index: int, max_pixels
             with closing(page.render(scale=scale)) as bitmap, contents.text_layer(page, index) as text:
                 rows = np.frombuffer(bitmap.buffer, np.uint8).reshape(bitmap.height, bitmap.stride)
                 notes = _notes(contents.type_size(page, text, unit), scale, viewed)
-                return Page((bitmap.width, bitmap.height), bitmap.mode, rows, lacking_fonts(text), notes)
+                lacking = lacking_fonts(text)
+                words = visible_words(text, bitmap.to_numpy(), scale) if with_words else ()
+                return Page((bitmap.width, bitmap.height), bitmap.mode, rows, lacking, notes, words)
 
 
 def _notes(type_size: float | None, scale: float, viewed: float) -> Notes:

@@ -1,0 +1,226 @@
+"""Write what the model did not read into its place, from the text layer."""
+
+import re
+import statistics
+from collections import defaultdict
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from mmhandlers.media.boxes import Box, clusters
+from mmhandlers.tasks.ocr.alignment import Layer
+from mmhandlers.tasks.ocr.blocks import BULLET, Block
+from mmhandlers.tasks.ocr.gaps import PROSE, Check, Gap
+from mmhandlers.tasks.ocr.tables import Table
+
+LIST_MARK = re.compile(r"(?:[-•·▪●◦‣■]|\d{1,2}[.)]) ")
+
+
+class Phrase(NamedTuple):
+    text: str
+    box: Box
+    goes_on: bool  # its last word does, on the next line
+
+
+def phrases_of(layer: Layer, tokens: list[int]) -> list[Phrase]:
+    """The whole phrases that hold these tokens."""
+    ends = {layer.tokens[token].owner for token in tokens}
+    ends |= {owner + 1 for owner in ends if layer.words[owner].is_broken and owner + 1 < len(layer.words)}
+    wanted = {layer.words[owner].phrase for owner in ends}
+    phrases = []
+    for number, members in groupby(layer.words, lambda word: word.phrase):
+        if number in wanted:
+            words = list(members)
+            text = as_text(" ".join(word.text for word in words))
+            phrases.append(Phrase(text, Box.around(word.box for word in words), words[-1].is_broken))
+    return phrases
+
+
+def as_text(words: str) -> str:
+    """Keep a page's words from opening a tag or an image in Markdown."""
+    return re.sub(r"<(?=[a-zA-Z/!?])", "&lt;", words).replace("![", r"!\[")
+
+
+def block_from(phrases: list[Phrase], is_html: bool = False) -> Block:
+    """Lay phrases out as a table if they stand in rows and columns, and else as running text."""
+    box = Box.around(phrase.box for phrase in phrases)
+    rows = _rows(phrases)
+    is_prose = statistics.median(len(phrase.text.split()) for phrase in phrases) >= PROSE
+    spread = [row for row in rows if sum(bool(re.search(r"\w\w", phrase.text)) for phrase in row) > 1]
+    if len(spread) > 1 and not is_prose:
+        return Block("table", _table(rows, is_html).written(), box, "text_layer")
+    text = ""
+    for above, row in zip([None, *rows], rows, strict=False):
+        line = BULLET.sub("- ", " ".join(phrase.text for phrase in row))
+        is_apart = above and (
+            not is_prose or LIST_MARK.match(line) or row[0].box.top - above[0].box.bottom > row[0].box.height
+        )
+        text += ("" if not above or above[-1].goes_on else "\n" if is_apart else " ") + line
+    return Block("list" if LIST_MARK.match(text) else "text", text, box, "text_layer")
+
+
+def _rows(phrases: list[Phrase]) -> list[list[Phrase]]:
+    middles = [phrase.box.grown(0, -phrase.box.height / 4) for phrase in phrases]
+    return [
+        sorted((phrases[n] for n in row), key=lambda each: each.box.left) for row in clusters(middles, 1e6, 0)
+    ]
+
+
+def _table(rows: list[list[Phrase]], is_html: bool) -> Table:
+    """The fullest rows decide the columns, so that a heading across several does not merge them."""
+    columns: list[Box] = []
+    for row in sorted(rows, key=len, reverse=True):
+        for phrase in row:
+            span = phrase.box._replace(top=0, bottom=1)
+            touched = [number for number, column in enumerate(columns) if span.clipped(column).area]
+            if not touched:
+                columns.append(span)
+            elif len(touched) == 1:
+                columns[touched[0]] = Box.around([span, columns[touched[0]]])
+    columns.sort()
+    cells = [[""] * len(columns) for _ in rows]
+    for y, row in enumerate(rows):
+        for phrase in row:
+            x = max(
+                range(len(columns)),
+                key=lambda n: phrase.box._replace(top=0, bottom=1).clipped(columns[n]).area,
+            )
+            cells[y][x] = f"{cells[y][x]} {phrase.text}".strip()
+    return Table(cells, is_html)
+
+
+def mended(check: Check, gap: Gap, number: int) -> Block:
+    """Give the block `number` with the gap's tokens in it."""
+    block, alignment = check.blocks[number], check.alignment
+    held = [token for token in alignment.pairs if alignment.cell_of(token).block == number]
+    table = Table.read(block.text) if block.type == "table" else None
+    if len(held) >= len(gap.tokens):
+        if table is None:
+            return replace(block, text=_spliced(check, gap.tokens, number)[None], source="text_layer")
+        if _mend_table(table, check, gap, number, held):
+            return replace(block, text=table.written(), source="text_layer")
+    whole = block_from(phrases_of(check.layer, held + gap.tokens), bool(table and table.is_html))
+    if block.type in ("table", "text", "list"):
+        return whole
+    return replace(whole, type=block.type, text="".join(re.findall(r"\A#+ ", block.text)) + whole.text)
+
+
+def _spliced(check: Check, lost: list[int], number: int) -> dict[tuple[int, int] | None, str]:
+    """Give each cell's new text. Lost tokens follow their neighbour, in place of any that were misread."""
+    alignment, layer = check.alignment, check.layer
+    anchors = sorted(token for token in alignment.pairs if alignment.cell_of(token).block == number)
+    runs: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+    for token in lost:
+        phrase = layer.word(token).phrase
+        anchor = min(
+            anchors,
+            key=lambda n: (layer.word(n).phrase != phrase, abs(n - token) > 99, n > token, abs(n - token)),
+        )
+        runs[anchor, 1 if anchor < token else -1].append(token)
+    edits = [_edit(check, anchor, side, run) for (anchor, side), run in runs.items()]
+    texts = {}
+    for cell, members in groupby(sorted(edits, reverse=True), lambda edit: edit[0]):
+        text, limit = alignment.cells[cell].text, len(alignment.cells[cell].text)
+        for _, start, end, words in members:
+            text, limit = text[: min(start, limit)] + words + text[min(end, limit) :], min(start, limit)
+        texts[alignment.cells[cell].place] = text
+    return texts
+
+
+def _edit(check: Check, anchor: int, side: int, run: list[int]) -> tuple[int, int, int, str]:
+    """Give a cell, a stretch of its text, and what should stand there."""
+    alignment, layer = check.alignment, check.layer
+    place = alignment.pairs[anchor]
+    known = alignment.tokens[place]
+    text = alignment.cells[known.owner].text
+    first, last = run[0], run[-1]
+    while (
+        first > 0
+        and first - 1 not in alignment.pairs
+        and layer.word(first - 1).phrase == layer.word(first).phrase
+    ):
+        first -= 1
+    while (
+        last + 1 < len(layer.tokens)
+        and last + 1 not in alignment.pairs
+        and layer.word(last + 1).phrase == layer.word(last).phrase
+    ):
+        last += 1
+    start, end = layer.tokens[first], layer.tokens[last]
+    misread = []
+    while 0 <= (place := place + side) < len(alignment.tokens) and place not in alignment.used:
+        if alignment.tokens[place].owner == known.owner:
+            misread.append(alignment.tokens[place])
+    if 0 < len(misread) <= 2 * (last - first) + 3:
+        begins, ends = min(each.start for each in misread), max(each.end for each in misread)
+        if not re.search(r"[\\{}<]", text[begins:ends]):  # or markup would lose its other half
+            return known.owner, begins, ends, as_text(layer.text[start.start : end.end])
+    words = as_text(_with_signs(layer.text, start.start, end.end))
+    if side > 0:
+        after = known.end + len(re.findall(r"\A[^\w\s<]*", text[known.end :])[0])
+        return known.owner, after, after, f" {words}"
+    before = known.start - len(re.findall(r"\A[^\w\s>]*", text[: known.start][::-1])[0])
+    return known.owner, before, before, f"{words} "
+
+
+def _with_signs(text: str, start: int, end: int) -> str:
+    """Widen a stretch by the currency signs and the punctuation that touch it."""
+    before = re.findall(r"\A[^\w\s]*", text[max(0, start - 8) : start][::-1])[0]
+    return text[start - len(before) : end] + re.findall(r"\A[^\w\s]*", text[end : end + 8])[0]
+
+
+def _mend_table(table: Table, check: Check, gap: Gap, number: int, held: list[int]) -> bool:
+    """Put each lost phrase in the row and column that the cells around it tell. False if they do not."""
+    alignment, layer = check.alignment, check.layer
+    read: defaultdict[tuple[int, int], list[Box]] = defaultdict(list)
+    for token in held:
+        read[alignment.cell_of(token).place or (0, 0)].append(layer.word(token).box)
+    begun = {layer.word(token).phrase for token in held}
+    for place, text in _spliced(
+        check, [n for n in gap.tokens if layer.word(n).phrase in begun], number
+    ).items():
+        y, x = place or (0, 0)
+        table.rows[y][x] = text
+    rows, columns = (_usual(read, axis) for axis in (0, 1))
+    added: list[tuple[int, list[str]]] = []
+    taken = set(read)
+    for row in _rows(phrases_of(layer, [n for n in gap.tokens if layer.word(n).phrase not in begun])):
+        y, is_new = _row_for(Box.around(phrase.box for phrase in row), rows, len(table.rows))
+        cells = [""] * table.width if is_new else table.rows[y]
+        added += [(y, cells)] * is_new
+        for phrase in row:
+            overlaps = {
+                x: min(box.right, phrase.box.right) - max(box.left, phrase.box.left)
+                for x, box in columns.items()
+            }
+            x = max(overlaps, key=overlaps.__getitem__)
+            if overlaps[x] < -phrase.box.height:
+                return False
+            cells[x] = f"{cells[x]} {phrase.text}".strip() if is_new or (y, x) in taken else phrase.text
+            taken |= set() if is_new else {(y, x)}
+    for y, cells in reversed(added):
+        table.rows.insert(y, cells)
+    return True
+
+
+def _usual(read: dict[tuple[int, int], list[Box]], axis: int) -> dict[int, Box]:
+    """The median box of each row's or column's cells, which one wrong pairing does not move."""
+    boxes: defaultdict[int, list[Box]] = defaultdict(list)
+    for place, words in read.items():
+        boxes[place[axis]].append(Box.around(words))
+    return {
+        number: Box(*map(statistics.median_low, zip(*each, strict=True))) for number, each in boxes.items()
+    }
+
+
+def _row_for(box: Box, rows: dict[int, Box], count: int) -> tuple[int, bool]:
+    """Find the row at this height, or the place for a new one. A row of which nothing was right is reused."""
+    middle = (box.top + box.bottom) / 2
+    for y, row in rows.items():
+        if row.top - box.height / 4 <= middle <= row.bottom + box.height / 4:
+            return y, False
+    y = max((y + 1 for y, row in rows.items() if row.bottom < middle), default=0)
+    if y < count and y not in rows:
+        rows[y] = box
+        return y, False
+    return y, True
