@@ -114,9 +114,8 @@ def _refuse_if_partial(reply: dict[str, Any]) -> None:
     for page in reply["pages"]:
         if "error" in page:
             kind = UnavailableError if page.get("retry") else InferenceError
-            raise kind(
-                f"Page {page['page'] - 1} (from 0) could not be read; 'pages' can leave it out. {page['error']}"
-            )
+            index = page["page"] - 1
+            raise kind(f"Page {index} (from 0) could not be read; 'pages' can leave it out. {page['error']}")
 
 
 class _Writer:

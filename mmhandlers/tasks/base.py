@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.errors import InputError, MMHandlersError, TransientError, detached
 from mmhandlers.media.listening import EVERYTHING, Listening
 from mmhandlers.media.parts import Message, Messages, Text
@@ -60,6 +61,11 @@ class Task(ABC):  # noqa: B024 (which methods are needed depends on the task)
     def _helpers(cls, settings: Settings) -> Mapping[str, str]:
         """Name the helper models, with any that depend on a setting."""
         return cls.helper_models
+
+    @classmethod
+    def _check_helper(cls, name: str, files: ModelFiles) -> None:
+        """Raise StartupError for a helper model that the task cannot use."""
+        return
 
     def _listening(self, item: Item) -> Listening:
         """Say which sound of the item's recordings to load."""

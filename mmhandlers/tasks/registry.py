@@ -70,7 +70,10 @@ def helper_files(task: type[Task], folder: Path | None, settings: Settings) -> d
     named = task._helpers(settings)
     if not isinstance(named, Mapping) or not all(each and isinstance(each, str) for each in named.values()):
         raise StartupError(f"helper_models of the task {task.name} should be like {{'name': 'org/model'}}.")
-    return {name: ModelFiles(str(folder or "")).beside(source) for name, source in named.items()}
+    found = {name: ModelFiles(str(folder or "")).beside(source) for name, source in named.items()}
+    for name, files in found.items():
+        task._check_helper(name, files)
+    return found
 
 
 def _is_whole(task: type[Task]) -> bool:

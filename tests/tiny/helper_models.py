@@ -36,3 +36,21 @@ def sound_classifier(out):
         **sizes, **convolutions, num_conv_pos_embedding_groups=2, initializer_range=0.2
     )
     _save(out, tf.Wav2Vec2ForSequenceClassification, config, tf.Wav2Vec2FeatureExtractor())
+
+
+def pp_doclayout_v3(out):
+    """Its boxes mean nothing, but its outputs have the real names and axes."""
+    stages = [16, 32, 48, 64]
+    backbone = tf.HGNetV2Config(
+        stem_channels=[3, 8, 8], stage_in_channels=[8, *stages[:3]], stage_mid_channels=[8] * 4,
+        stage_out_channels=stages, hidden_sizes=stages, stage_num_blocks=[1] * 4,
+        stage_numb_of_layers=[1] * 4, out_features=["stage1", "stage2", "stage3", "stage4"],
+    )  # fmt: skip
+    config = tf.PPDocLayoutV3Config(
+        backbone_config=backbone, num_labels=25, encoder_in_channels=stages[1:], encoder_hidden_dim=32,
+        encoder_ffn_dim=32, d_model=32, decoder_in_channels=[32] * 3, decoder_ffn_dim=32, decoder_layers=1,
+        num_queries=12, x4_feat_dim=stages[0], mask_feature_channels=[16, 16],
+        initializer_bias_prior_prob=0.5,
+    )  # fmt: skip
+    processor = tf.PPDocLayoutV3ImageProcessor(size={"height": 256, "width": 256})
+    _save(out, tf.PPDocLayoutV3ForObjectDetection, config, processor)

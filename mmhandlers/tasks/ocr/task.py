@@ -7,9 +7,11 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.errors import InferenceError, InputError, LimitError, MediaError, StartupError
 from mmhandlers.media.inspection import inspect
 from mmhandlers.media.parts import Message, Messages, Picture, Text, Video, parts_of, replace_parts
+from mmhandlers.models.pp_doclayout import LAYOUT_MODEL_TYPES, USUAL_LAYOUT_MODEL
 from mmhandlers.payload.request import Dialect, Item, Request
 from mmhandlers.processing.jobs import Generation
 from mmhandlers.processing.reading import TOO_LARGE
@@ -51,6 +53,15 @@ class OcrTask(Task):
             **cls.helper_models,
             **({regions.HELPER: settings.layout_model} if settings.layout_model else {}),
         }
+
+    @classmethod
+    def _check_helper(cls, name: str, files: ModelFiles) -> None:
+        kind = files.json("config.json").get("model_type")
+        if name == regions.HELPER and kind and kind not in LAYOUT_MODEL_TYPES:
+            raise StartupError(
+                f"MMHANDLERS_LAYOUT_MODEL names {files.source}, which gives no regions in reading order. "
+                f"Use {USUAL_LAYOUT_MODEL}."
+            )
 
     def run(self, item: Item[OcrOptions]) -> Rounds:
         if videos := parts_of(item.messages, Video):
