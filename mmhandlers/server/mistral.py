@@ -8,6 +8,7 @@ from starlette.responses import JSONResponse, Response
 
 from mmhandlers.errors import DeadlineError, InferenceError, InputError, UnavailableError
 from mmhandlers.media.boxes import Box
+from mmhandlers.media.budget import Budget
 from mmhandlers.payload.options import NUMERIC, Fields, validate
 from mmhandlers.server.gate import Call
 from mmhandlers.server.parameters import honoured, require_kind, warnings_of
@@ -64,12 +65,15 @@ def _respond(call: Call) -> Response:
         **{name: fields.get(name) for name in OURS},
     }
     parts = {"headers": not asked.extract_header, "footers": not asked.extract_footer}
+    deadline = call.budget.deadline
     reply = call.answer(item | parts | {"blocks": True, "figures": asked.include_image_base64})
     _refuse_if_partial(reply)
     if not (asked.include_image_base64 or asked.extract_header or asked.extract_footer):
         reply["warnings"] = [each for each in reply.get("warnings", ()) if each != NO_PLACES]
     extracted = {}
-    if asked.document_annotation_format:
+    if asked.document_annotation_format and not call.is_gone:
+        call.budget = Budget(call.service.settings)  # an answer uses its budget up
+        call.budget.deadline = deadline
         wanted = {
             "response_format": asked.document_annotation_format,
             "prompt": asked.document_annotation_prompt,

@@ -49,8 +49,16 @@ def pp_doclayout_v3(out):
     config = tf.PPDocLayoutV3Config(
         backbone_config=backbone, num_labels=25, encoder_in_channels=stages[1:], encoder_hidden_dim=32,
         encoder_ffn_dim=32, d_model=32, decoder_in_channels=[32] * 3, decoder_ffn_dim=32, decoder_layers=1,
-        num_queries=12, x4_feat_dim=stages[0], mask_feature_channels=[16, 16],
+        mask_enhanced=False, num_queries=12, x4_feat_dim=stages[0], mask_feature_channels=[16, 16],
         initializer_bias_prior_prob=0.5,
     )  # fmt: skip
     processor = tf.PPDocLayoutV3ImageProcessor(size={"height": 256, "width": 256})
-    _save(out, tf.PPDocLayoutV3ForObjectDetection, config, processor)
+
+    def with_boxes(config):  # as it is initialised, every box is empty
+        network = tf.PPDocLayoutV3ForObjectDetection(config)
+        for weight in network.parameters():
+            if weight.dim() > 1:
+                torch.nn.init.normal_(weight, std=weight[0].numel() ** -0.5)
+        return network
+
+    _save(out, with_boxes, config, processor)

@@ -89,6 +89,24 @@ def _table(rows: list[list[Phrase]], is_html: bool) -> Table:
     return Table(cells, is_html)
 
 
+def place_for(box: Box, block: Block, extents: list[Box | None]) -> int:
+    """Find a block's place in reading order: beside its label, or next to its neighbour in its column."""
+    if block.type in ("header", "footer"):
+        return 0 if block.type == "header" else len(extents)
+    is_short, places = len(block.text.split()) < PROSE, []
+    for number, other in enumerate(extents):
+        if other is None:
+            continue
+        distance = max(box.top - other.bottom, other.top - box.bottom, 0)
+        if is_short and not distance and other.right <= box.left and other.height < 3 * box.height:
+            places.append((0, box.left - other.right, number + 1))
+        else:
+            is_in_column = other.left < box.right and box.left < other.right
+            is_after = other.top + other.bottom < box.top + box.bottom
+            places.append((2 - is_in_column, distance, number + is_after))
+    return min(places)[2] if places else len(extents)
+
+
 def mended(check: Check, gap: Gap, number: int) -> Block:
     """Give the block `number` with the gap's tokens in it."""
     block, alignment = check.blocks[number], check.alignment

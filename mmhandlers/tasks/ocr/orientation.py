@@ -19,8 +19,8 @@ from mmhandlers.tasks.ocr.sheet import Sheet, grain, strokes_in
 
 SUSPECT_LEAN, SURE_LEAN = 0.03, 0.15  # upright print in Latin letters measures 0.13 to 0.37
 LETTERS_TO_A_STROKE = 0.25  # at least, in a layer that holds the page's text and not only a stamp
-SAMPLE_TOKENS, SAMPLE_LINES, SAMPLE_WIDTH = 64, 3, 16  # its width in heights of a line
-ZOOMS = (1, 0.75)
+SAMPLE_TOKENS, SAMPLE_LINES, SAMPLE_WIDTH = 48, 2, 16  # its width in heights of a line
+ZOOMS = (1, 0.7)
 FEWEST_LETTERS = 12
 CLEARLY_BETTER = 0.15
 
@@ -39,13 +39,12 @@ def upright_turn(seen: Inspection, asker: Asker) -> Generator[Any, Any, int]:
     first = likely if abs(lean) >= SURE_LEAN else 0
     turns = list(dict.fromkeys((first, likely, (likely + 180) % 360)))
     sample = _sample(Sheet.of(seen, likely)).turned(-likely)
-    results = yield from attempts(
-        [job for turn in turns for job in _jobs(Sheet.of(seen, turn), sample, asker)]
-    )
-    scores = [_agreement(*results[number : number + 2]) for number in range(0, len(results), 2)]
-    return next(
-        turn for turn, score in zip(turns, scores, strict=True) if score > max(scores) - CLEARLY_BETTER
-    )
+    scores = {}
+    for turn in turns:
+        scores[turn] = _agreement(*(yield from attempts(_jobs(Sheet.of(seen, turn), sample, asker))))
+        if scores[turn] > 1 - CLEARLY_BETTER:
+            break
+    return next(turn for turn, score in scores.items() if score > max(scores.values()) - CLEARLY_BETTER)
 
 
 def _sample(sheet: Sheet) -> Box:
@@ -60,7 +59,7 @@ def _sample(sheet: Sheet) -> Box:
 
 def _jobs(sheet: Sheet, sample: Box, asker: Asker) -> list[Generate]:
     box = sample.turned(sheet.turn).scaled(sheet.box.width, sheet.box.height)
-    pictures = (sheet.sample(box, asker.tile, zoom) for zoom in ZOOMS)
+    pictures = (sheet.crop(box, asker.tile, zoom).picture for zoom in ZOOMS)
     return [asker.job(each, max_new_tokens=SAMPLE_TOKENS, temperature=0, stop=()) for each in pictures]
 
 

@@ -9,11 +9,12 @@ from mmhandlers.media.boxes import Box
 from mmhandlers.tasks.ocr.alignment import Alignment, Layer, tokens_in
 from mmhandlers.tasks.ocr.asking import Asker, attempts
 from mmhandlers.tasks.ocr.blocks import Block, blocks_in, text_of
-from mmhandlers.tasks.ocr.filling import block_from, mended, phrases_of
+from mmhandlers.tasks.ocr.filling import block_from, mended, phrases_of, place_for
 from mmhandlers.tasks.ocr.gaps import Check, Gap, ink_gaps, is_empty_table, unread_lines
 from mmhandlers.tasks.ocr.sheet import Sheet, strokes_in
 
 MOST_CROPS = 12  # for a page: the largest gaps
+SPARE_TOKENS = 48
 MARGIN = 0.003  # around a crop, of the page's longer side
 EDGE = 0.08  # of the page, where a line that stands alone is a header or a footer
 AGREEMENT, FEWEST_TOKENS = 0.2, 20  # an answer of some length that has less of the layer contradicts it
@@ -120,7 +121,11 @@ class Repair:
     def _job(self, gap: Gap) -> tuple[Any, Box]:
         margin = MARGIN * max(self.sheet.box.width, self.sheet.box.height)
         mode = "table" if self._type_of(gap) == "table" else "text"
-        return self.asker.crop_job(self.sheet, gap.box.grown(margin, margin), mode)
+        box = gap.box.grown(margin, margin)
+        letters = sum(len(word.text) + 1 for word in self.sheet.words if word.box.share_in(box) > 0.5)
+        # About a token a letter is ample, and a crop that goes wrong would otherwise write thousands.
+        most = min(SPARE_TOKENS + letters + gap.strokes, self.asker.sampling.max_new_tokens)
+        return self.asker.crop_job(self.sheet, box, mode, max_new_tokens=most)
 
     def _type_of(self, gap: Gap) -> str | None:
         if gap.block is not None:
@@ -158,7 +163,7 @@ class Repair:
         if old:
             place = next(number for number, block in enumerate(blocks) if block is old)
         else:
-            place = place_for(box, fresh[0].type, self.check.extents)
+            place = place_for(box, fresh[0], self.check.extents)
         return [*blocks[:place], *fresh, *blocks[place + bool(old) :]]
 
     def _fill(self) -> list[str]:
@@ -171,34 +176,11 @@ class Repair:
             if gap.block is None:
                 block = block_from(phrases_of(self.layer, gap.tokens))
                 block = replace(block, type=self._type_of(gap) or block.type)
-                place = place_for(gap.box, block.type, extents)
+                place = place_for(gap.box, block, extents)
                 blocks.insert(place, block)
                 extents.insert(place, gap.box)
         self.check = self._checked(blocks) if gaps else check
         return _stretches(self.layer, check.lost)
-
-
-def place_for(box: Box, kind: str, extents: list[Box | None]) -> int:
-    """Find a block's place in reading order: beside its label, or next to its neighbour in its column."""
-    if kind in ("header", "footer"):
-        return 0 if kind == "header" else len(extents)
-    places = []
-    for number, other in enumerate(extents):
-        if other is None:
-            continue
-        is_after = other.top + other.bottom < box.top + box.bottom
-        distance = max(box.top - other.bottom, other.top - box.bottom, 0)
-        if (
-            not distance
-            and other.right <= box.left
-            and max(box.height, other.height) < 3 * min(box.height, other.height)
-            and box.height < box.width
-        ):
-            places.append((0, box.left - other.right, number + 1))
-        else:
-            is_in_column = other.left < box.right and box.left < other.right
-            places.append((2 - is_in_column, distance, number + is_after))
-    return min(places)[2] if places else len(extents)
 
 
 def _fitted(block: Block, crop: Box, kind: str | None) -> Block:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import Image
 
 from mmhandlers.media.boxes import WHOLE, Box
 from mmhandlers.media.ink import Line
@@ -16,7 +16,8 @@ from mmhandlers.media.pdf.words import Word
 FEWEST_STROKES = 10  # about two words
 CLEARLY = 2.5  # times as many strokes run with the lines of a text as across them; a photo has no such grain
 TILES_A_SIDE = 4
-SAMPLE_SIDE = 512
+FEWEST_TILES = (3, 4)  # across and down
+MARGIN = 0.3  # of a tile
 TILE_TO_WIDTH = 0.4  # at most, so that the crops of a long receipt are not shrunk as its whole is
 
 
@@ -50,28 +51,31 @@ class Sheet:
     def fractions(self, box: Box) -> Box:
         return box.scaled(1 / self.box.width, 1 / self.box.height).clipped(WHOLE)
 
-    def crop(self, box: Box, tile: int | None) -> Crop:
-        """Cut out a box. A model of tiles would stretch it, so it gets whole tiles at the page's scale."""
+    def crop(self, box: Box, tile: int | None, zoom: float = 1) -> Crop:
+        """Cut out a box, for a model whose tiles have the side `tile`, or that has none.
+
+        granite-docling invents text on a bare crop, so a model of tiles gets it on a white page, at the scale
+        of the whole. White tiles cost little: their features are cached.
+        """
         box = box.clipped(self.box)
         picture = self.source.crop(*self.fractions(box))
         if not tile:
-            return Crop(picture, box)
+            return Crop(
+                picture if zoom == 1 else replace(picture, render=partial(_zoomed, picture, zoom)), box
+            )
         sides = self.box.width, self.box.height
-        unit = min(max(sides) / TILES_A_SIDE, min(sides) * TILE_TO_WIDTH)
-        unit = max(unit, max(box.width, box.height) / TILES_A_SIDE)
-        across, down = (max(1, math.ceil(side / unit - 1e-6)) for side in (box.width, box.height))
-        most = (across * down + (across * down > 1)) * tile**2
+        unit = min(max(sides) / TILES_A_SIDE, min(sides) * TILE_TO_WIDTH) / zoom
+        unit = max(unit, max(box.width, box.height) / (TILES_A_SIDE - 2 * MARGIN))
+        across, down = (
+            max(least, math.ceil(side / unit + 2 * MARGIN - 1e-6))
+            for side, least in zip((box.width, box.height), FEWEST_TILES, strict=True)
+        )
+        most = (across * down + 1) * tile**2  # with the overview
         sizing = replace(picture.sizing, max_pixels=min(most, picture.sizing.max_pixels or most))
         render = partial(_on_white, picture, unit / box.width, across, down)
         identity = picture.identity and (picture.identity, "on white", unit, across, down)
-        shown = Box(0, 0, across * unit, down * unit).moved(box.left, box.top)
+        shown = Box(0, 0, across * unit, down * unit).moved(box.left - MARGIN * unit, box.top - MARGIN * unit)
         return Crop(replace(picture, render=render, sizing=sizing, identity=identity), shown)
-
-    def sample(self, box: Box, tile: int | None, zoom: float) -> Picture:
-        """Cut out a box, and set it in a small white square, of which it fills the share `zoom`."""
-        picture, side = self.source.crop(*self.fractions(box)), tile or SAMPLE_SIDE
-        render = partial(_in_square, picture, side, zoom)
-        return replace(picture, render=render, sizing=replace(picture.sizing, max_pixels=side**2))
 
 
 def strokes_in(lines: list[Line]) -> int:
@@ -86,16 +90,14 @@ def grain(seen: Inspection) -> int | None:
     )
 
 
-def _in_square(crop: Picture, side: int, zoom: float, _: int | None) -> Image.Image:
-    image = ImageOps.contain(crop.render(None), (int(side * zoom),) * 2)
-    canvas = Image.new("RGB", (side, side), "white")
-    canvas.paste(image, ((side - image.width) // 2, (side - image.height) // 2))
-    return canvas
+def _zoomed(crop: Picture, zoom: float, _: int | None) -> Image.Image:
+    image = crop.render(None)
+    return image.resize((math.ceil(image.width * zoom), math.ceil(image.height * zoom)))
 
 
 def _on_white(crop: Picture, unit_to_width: float, across: int, down: int, _: int | None) -> Image.Image:
     image = crop.render(None)
-    unit = math.ceil(max(image.width * unit_to_width, image.width / across, image.height / down))
+    unit = math.ceil(image.width * unit_to_width)
     canvas = Image.new("RGB", (across * unit, down * unit), "white")
-    canvas.paste(image)
+    canvas.paste(image, (int(MARGIN * unit),) * 2)
     return canvas

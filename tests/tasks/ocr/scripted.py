@@ -1,17 +1,21 @@
 """Real pages, and a model that says what a test tells it to."""
 
+import io
 from concurrent.futures import Future
 from contextlib import ExitStack, contextmanager
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
 import pypdfium2
+from PIL import Image
 
 from mmhandlers.media.parts import Picture, Text, parts_of
 from mmhandlers.processing.builder import Prompt
 from mmhandlers.processing.jobs import Generation, Predict, Prediction
 from mmhandlers.processing.reading import DOCTAGS
 from mmhandlers.tasks.ocr.regions import LABELS
+from tests.inputs import saved
 from tests.media.pdfs import pdf, typed
 
 SIZE = (400, 400)
@@ -75,7 +79,7 @@ def prediction(*regions):
 
 
 def shown(job):
-    return parts_of(job.messages, Picture)[0].render(None)
+    return Image.open(io.BytesIO(job.shown)).convert("RGB")
 
 
 def prompt_of(job):
@@ -90,7 +94,8 @@ def scripted(service, *answers, doctags=False, regions=()):
     def result(job):
         if isinstance(job, Predict):
             return prediction(*regions)
-        jobs.append(job)
+        image = parts_of(job.messages, Picture)[0].render(None)  # which it cannot be after its request
+        jobs.append(job := SimpleNamespace(**vars(job), shown=saved(image, "BMP")))
         answer = answers[0](job) if answers and callable(answers[0]) else next(left, "")
         if isinstance(answer, Exception):
             return answer
