@@ -38,6 +38,7 @@ Lever = Literal[
     "packed_tower",
     "batched_sampler",
     "cuda_graphs",
+    "drafts",
     "overlap",
 ]
 

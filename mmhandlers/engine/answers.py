@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from mmhandlers.engine.detokenizer import Detokenizer
+from mmhandlers.engine.drafts import Proposer
 from mmhandlers.engine.sequence import CheckWanted, MediumSpan, Sequence
 from mmhandlers.engine.stopping import CHECK_EVERY, LoopWatcher, StopWatcher, before_stop, ending_warnings
 from mmhandlers.errors import InferenceError
@@ -87,6 +88,10 @@ class TextAnswer(Answer):
         self._detokenizer = Detokenizer(model.builder.text_of)
         self._stops = StopWatcher(sampling.stop)
         self._loops = LoopWatcher(model.builder) if sampling.stop_loops else None
+        self._steps = 0
+        # Each of these makes a choice depend on more than its row of logits.
+        if prompt.draft and not (self.samples or self.grammar or self.penalty != 1):
+            self.proposer = Proposer(prompt.draft, self.tokens)
 
     @property
     def penalised_tokens(self) -> list[int]:
@@ -97,9 +102,17 @@ class TextAnswer(Answer):
         return runner.sampler.sample(answers, runner.decoder.logits(hidden))
 
     def accept(self, value: int) -> bool:
-        if value == NOT_FINITE:
-            return self.fail_as_not_finite()
-        self.accept_token(int(value))
+        return self.accept_checked([int(value)], ())
+
+    def accept_checked(self, chosen: list[int], draft: tuple[int, ...]) -> bool:
+        """Take the model's choice after the newest token, and after each guess until one was wrong."""
+        self._steps += 1
+        for token, guess in zip(chosen, (*draft, None), strict=True):
+            if token == NOT_FINITE:
+                return self.fail_as_not_finite()
+            self.accept_token(token)
+            if self.done or token != guess:
+                break
         return True
 
     def accept_token(self, token: int) -> None:
@@ -133,7 +146,9 @@ class TextAnswer(Answer):
             reason, written, self.prompt.length + written >= self.model.builder.context
         )
         self.future.set_result(
-            Generation(text=text, finish_reason=reason, completion_tokens=written, **common)
+            Generation(
+                text=text, finish_reason=reason, completion_tokens=written, steps=self._steps, **common
+            )
         )
 
 

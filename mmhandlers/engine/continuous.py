@@ -5,7 +5,7 @@ import time
 from collections import deque
 from typing import Any, cast
 
-from mmhandlers.engine.answers import Answer
+from mmhandlers.engine.answers import Answer, TextAnswer
 from mmhandlers.engine.faults import diagnose
 from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.engine.model_runner import ModelRunner, Readout
@@ -24,7 +24,7 @@ class ContinuousBatching:
     def __init__(self, runner: ModelRunner, budgets: Budgets, overflow: PaddedBatching) -> None:
         """`overflow` takes the sequences that are too long for the runner's cache."""
         self.runner = runner
-        self.scheduler = Scheduler(runner.recurrent or runner.cache, budgets)
+        self.scheduler = Scheduler(runner.recurrent or runner.cache, budgets, runner.drafting)
         self.overflow = overflow
         self.arrivals: deque[list[Answer]] = deque()  # any thread may append
         self._in_flight: Readout | None = None
@@ -45,6 +45,8 @@ class ContinuousBatching:
         self._step()
 
     def _step(self, paused: Encode | None = None) -> Step | None:
+        if self._in_flight and self._in_flight.has_drafts:  # where its sequences stand is not known yet
+            self._collect()
         self._take_arrivals()
         step = self.scheduler.schedule(self._in_flight is not None, paused)
         if too_long := self.scheduler.admission.too_long:
@@ -150,5 +152,7 @@ class ContinuousBatching:
 
 
 def _accept(chunk: Chunk, value: Any) -> bool:
+    if chunk.draft:
+        return cast(TextAnswer, chunk.sequence).accept_checked(value, chunk.draft)
     answer = cast(Answer, chunk.sequence)
     return answer.accept(value) if chunk.is_last else bool(value) or answer.fail_as_not_finite()

@@ -68,6 +68,9 @@ class DecodeGraphs:
     def shape_for(self, rows: int, width: int) -> Shape | None:
         return next((shape for shape in self._graphs if rows <= shape.rows and width <= shape.width), None)
 
+    def most_rows(self, width: int) -> int:
+        return max((shape.rows for shape in self._graphs if width <= shape.width), default=0)
+
     def replay(self, shape: Shape) -> torch.Tensor:
         graph, output = self._graphs[shape]
         graph.replay()

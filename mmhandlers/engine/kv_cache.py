@@ -33,6 +33,9 @@ class KVCache(Protocol):
     def extend(self, sequences: list[Sequence]) -> bool:
         """Make room for each to reach its `length`, or for none of them."""
 
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
+        """Make room for it to reach so many tokens, if those past its `length` can be taken back."""
+
     def publish(self, sequence: Sequence) -> None:
         """Offer its verified tokens to later prompts."""
 
@@ -96,7 +99,16 @@ class PagedKVCache:
         return len(shared) * PAGE
 
     def extend(self, sequences: list[Sequence]) -> bool:
-        lacking = [pages_for(each.length) - len(self.tables[each].pages) for each in sequences]
+        return self._grow(sequences, [each.length for each in sequences])
+
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
+        return self._grow([sequence], [tokens])
+
+    def _grow(self, sequences: list[Sequence], lengths: list[int]) -> bool:
+        lacking = [
+            max(0, pages_for(length) - len(self.tables[each].pages))  # a wrong draft may have left it a page
+            for each, length in zip(sequences, lengths, strict=True)
+        ]
         if sum(lacking) > self.available:
             return False
         for sequence, count in zip(sequences, lacking, strict=True):

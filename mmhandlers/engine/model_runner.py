@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, cast
 
 import numpy as np
@@ -11,11 +12,12 @@ import torch
 
 from mmhandlers.engine.answers import Answer
 from mmhandlers.engine.attention.recurrent import RecurrentPrefill, RecurrentStates
+from mmhandlers.engine.drafts import Drafting
 from mmhandlers.engine.encoder_cache import EncoderCache
 from mmhandlers.engine.kernels.table import Kernels
 from mmhandlers.engine.kv_cache import KVCache
 from mmhandlers.engine.recurrent_cache import RecurrentCache
-from mmhandlers.engine.sampler import Sampler, SerialSampler
+from mmhandlers.engine.sampler import Sampler, SerialSampler, likeliest
 from mmhandlers.engine.sequence import Chunk
 from mmhandlers.engine.steps import Decode, Forward
 from mmhandlers.engine.transfers import Download, Transfers
@@ -29,8 +31,15 @@ class Readout:
 
     groups: list[list[Chunk]]
     download: Download
+    has_drafts: bool = False  # then a chunk with a draft gets a list: the choice after each of its tokens
 
     def wait(self) -> list[tuple[Chunk, Any]]:
+        if self.has_drafts:
+            (chunks,), (firsts, rest) = self.groups, (iter(each.tolist()) for each in self.download())
+            return [
+                (chunk, [first, *islice(rest, len(chunk.draft))] if chunk.draft else first)
+                for chunk, first in zip(chunks, firsts, strict=True)
+            ]
         groups = zip(self.groups, self.download(), strict=True)
         return [pair for chunks, values in groups for pair in zip(chunks, values, strict=True)]
 
@@ -43,6 +52,7 @@ class ModelRunner(ABC):
     recurrent: RecurrentCache | None = None
     states: RecurrentStates
     overlaps = False  # whether a step can be launched before the last one's tokens are read
+    drafting: Drafting | None = None
 
     def __init__(self, model: Model, encoder_bytes: int) -> None:
         assert model.decoder
@@ -55,7 +65,7 @@ class ModelRunner(ABC):
         self.sampler: Sampler = SerialSampler()
 
     def forward(self, step: Forward) -> torch.Tensor:
-        """The final hidden state of each chunk's last token."""
+        """The final hidden state of each chunk's last known token, and after those, of each guess."""
         if isinstance(step, Decode):
             return self.decode(step.chunks)
         inputs, positions = self._inputs(step.chunks)
@@ -65,6 +75,8 @@ class ModelRunner(ABC):
         )
 
     def read_out(self, chunks: list[Chunk], hidden: torch.Tensor) -> Readout:
+        if any(chunk.draft for chunk in chunks):
+            return self._read_out_drafts(chunks, hidden)
         rows: dict[type[Answer] | None, list[int]] = defaultdict(list)
         for row, chunk in enumerate(chunks):
             rows[type(cast(Answer, chunk.sequence)) if chunk.is_last else None].append(row)
@@ -92,7 +104,7 @@ class ModelRunner(ABC):
 
     @abstractmethod
     def decode(self, chunks: list[Chunk]) -> torch.Tensor:
-        """[rows, width]."""
+        """[rows, width]: a row for each chunk, then one for each guess."""
 
     def catch_up(self) -> None:
         """Wait until the device has done what it was given."""
@@ -101,6 +113,12 @@ class ModelRunner(ABC):
     def free_memory(self) -> None:
         self.encoder_cache.clear()
         self.cache.trim()
+
+    def _read_out_drafts(self, chunks: list[Chunk], hidden: torch.Tensor) -> Readout:
+        answers: list[Any] = [chunk.sequence for chunk in chunks]
+        logits = self.decoder.logits(hidden)
+        values = [self.sampler.sample(answers, logits[: len(chunks)]), likeliest(logits[len(chunks) :])]
+        return Readout([chunks], self.transfers.download(values), has_drafts=True)
 
     def _recurrence_of(self, chunks: list[Chunk]) -> RecurrentPrefill | None:
         if self.recurrent is None:

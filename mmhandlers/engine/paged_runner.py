@@ -72,17 +72,15 @@ class PagedRunner(ModelRunner):
         return self.run_layers(inputs, positions, plan)
 
     def decode(self, chunks: list[Chunk]) -> torch.Tensor:
-        width = max(chunk.stop for chunk in chunks)
-        if self.graphs and (shape := self.graphs.shape_for(len(chunks), width)):
+        rows, width = sum(chunk.size for chunk in chunks), max(chunk.stop for chunk in chunks)
+        if self.graphs and (shape := self.graphs.shape_for(rows, width)):
             return self.replay(chunks, shape)
-        return self.decode_step(
-            self.transfers.upload(self._decode_inputs(chunks, len(chunks))), len(chunks), width
-        )
+        return self.decode_step(self.transfers.upload(self._decode_inputs(chunks, rows)), rows, width)
 
     def replay(self, chunks: list[Chunk], shape: Shape) -> torch.Tensor:
         assert self.graphs
         self.transfers.upload_into(self.graphs.inputs, self._decode_inputs(chunks, shape.rows))
-        return self.graphs.replay(shape)[: len(chunks)]
+        return self.graphs.replay(shape)[: sum(chunk.size for chunk in chunks)]
 
     def decode_step(self, inputs: torch.Tensor, rows: int, width: int) -> torch.Tensor:
         """What a graph records. All that changes from step to step is in `inputs`."""
@@ -104,7 +102,9 @@ class PagedRunner(ModelRunner):
         empty_gpu_cache()
 
     def _decode_inputs(self, chunks: list[Chunk], count: int) -> np.ndarray:
+        """A guess is one more row over its sequence's pages. Each layer stores all rows before it reads."""
         rows: list[tuple[int, ...]] = []
+        guesses: list[tuple[int, ...]] = []
         pages = array("q", [PADDING_PAGE])
         for chunk in chunks:
             answer: Any = chunk.sequence
@@ -112,9 +112,12 @@ class PagedRunner(ModelRunner):
             token = ON_DEVICE if answer.unread else answer.keys[-1]
             position, slot = chunk.start + answer.position_shift, table.slot(chunk.start)
             state = self.recurrent.slots[answer] if self.recurrent else PADDING_SLOT
-            rows.append((token, answer.seat, position, slot, chunk.stop, len(pages), state))
+            rows.append((token, answer.seat, position, slot, chunk.start + 1, len(pages), state))
+            for place, guess in enumerate(chunk.draft, chunk.start + 1):
+                position, slot = place + answer.position_shift, table.slot(place)
+                guesses.append((guess, answer.seat, position, slot, place + 1, len(pages), state))
             pages += table.pages
-        return decode_inputs(rows, pages, count)
+        return decode_inputs(rows + guesses, pages, count)
 
 
 def decode_inputs(rows: list[tuple[int, ...]], pages: Sequence[int], count: int) -> np.ndarray:

@@ -68,6 +68,9 @@ class RecurrentCache:
     def extend(self, sequences: list[Sequence]) -> bool:
         return self.kv.extend(sequences)
 
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
+        return False  # a state cannot be cut back
+
     def snapshots_in(self, chunk: Chunk) -> dict[int, int]:
         """The slot in which this pass is to save the state, by the number of tokens before it."""
         saves = {}

@@ -17,6 +17,12 @@ class Sampler(Protocol):
         """A token, or NOT_FINITE, for each row of `logits`. An answer whose schema fails is ended here."""
 
 
+def likeliest(logits: torch.Tensor) -> torch.Tensor:
+    """Choose each row's best token, or NOT_FINITE."""
+    peaks, best = logits.max(dim=-1)  # a NaN anywhere becomes the peak
+    return best.masked_fill_(~peaks.isfinite(), NOT_FINITE)
+
+
 class SerialSampler:
     """One row after another, on the host: a CPU's sampler, and the plain twin of a GPU's."""
 
@@ -25,8 +31,7 @@ class SerialSampler:
         self._seen: WeakKeyDictionary[TextAnswer, torch.Tensor] = WeakKeyDictionary()
 
     def sample(self, answers: Sequence[TextAnswer], logits: torch.Tensor) -> torch.Tensor:
-        peaks, best = logits.max(dim=-1)  # a NaN anywhere becomes the peak
-        tokens = best.masked_fill_(~peaks.isfinite(), NOT_FINITE).cpu()
+        tokens = likeliest(logits).cpu()
         for row, answer in enumerate(answers):
             has_options = answer.samples or answer.penalty != 1 or answer.grammar
             if has_options and not answer.done and tokens[row] != NOT_FINITE:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from mmhandlers.engine.admission import Admission, Request
+from mmhandlers.engine.drafts import LONGEST_DRAFT, Drafting
 from mmhandlers.engine.kv_cache import KVCache
 from mmhandlers.engine.sequence import Chunk, MediumSpan, Sequence
 from mmhandlers.engine.steps import SMALLEST_CHUNK, Backoff, Budgets, Decode, Encode, Forward, Prefill, Step
@@ -13,11 +14,12 @@ INTERRUPTING_SHARE = 1 / 4  # the size of a tower call that may interrupt anothe
 class Scheduler:
     """A step goes `schedule`, `launched`, then `verified` for each chunk; or `schedule`, `back_off`.
 
-    The next step may be scheduled before the last is verified.
+    The next step may be scheduled before the last is verified, unless that has drafts.
     """
 
-    def __init__(self, cache: KVCache, budgets: Budgets) -> None:
+    def __init__(self, cache: KVCache, budgets: Budgets, drafting: Drafting | None = None) -> None:
         self.cache = cache
+        self.drafting = drafting
         self.budgets = budgets
         self.admission = Admission(cache, budgets)
         self.most_prompts = Backoff(budgets.sequences)  # in one pass
@@ -72,7 +74,7 @@ class Scheduler:
             self.most_tokens.succeed()
         self._prefills += isinstance(step, Prefill)
         for chunk in step.chunks if isinstance(step, Forward) else ():
-            chunk.sequence.computed = chunk.stop
+            chunk.sequence.computed = chunk.stop - len(chunk.draft)
             chunk.sequence.unread += chunk.is_last
             if isinstance(step, Prefill):
                 self.admission.running[chunk.sequence].last_served = self._prefills
@@ -84,11 +86,17 @@ class Scheduler:
         sequence = chunk.sequence
         if sequence in self.admission.running:
             sequence.verified = chunk.stop
+            if chunk.draft:  # the states of wrong guesses lie past this, where the next step overwrites them
+                sequence.computed = sequence.verified = sequence.length - 1
             if chunk.start < sequence.prompt_length:
                 self.cache.publish(sequence)
 
     def back_off(self, step: Step, lacks_memory: bool) -> bool:
         """Make the next try at a failed step smaller. False if it cannot be: one sequence is at fault."""
+        if isinstance(step, Decode) and any(chunk.draft for chunk in step.chunks):
+            for sequence in step.sequences:
+                sequence.proposer = None
+            return True
         count, size = len(step.sequences), min(step.size, self.most_tokens.value)
         is_spoilt = self.cache.updates_in_place and isinstance(step, Forward)
         for sequence in reversed(step.sequences) if is_spoilt else ():
@@ -121,8 +129,22 @@ class Scheduler:
                 return None
             self.admission.preempt(self.admission.victim())
         self._is_decode_due = False
-        chunks = [Chunk(each, each.computed, each.length, True) for each in sequences]
+        chunks = [
+            Chunk(each, each.computed, each.length + len(draft), True, draft)
+            for each, draft in zip(sequences, self._drafts(sequences), strict=True)
+        ]
         return Decode(chunks) if chunks else None
+
+    def _drafts(self, sequences: list[Sequence]) -> list[tuple[int, ...]]:
+        """A draft takes only memory that is free: nobody is put back for it."""
+        if not self.drafting or not any(each.proposer for each in sequences):
+            return [()] * len(sequences)
+        width = max(min(each.length + LONGEST_DRAFT, each.max_length) for each in sequences)
+        drafts = self.drafting.choose([each.guesses() for each in sequences], width)
+        return [
+            draft if draft and self.cache.reserve(each, each.length + len(draft)) else ()
+            for each, draft in zip(sequences, drafts, strict=True)
+        ]
 
     def _prompt_pass(
         self, requests: list[Request], tokens: int, lookahead: int, paused: Encode | None

@@ -1,10 +1,12 @@
 """One prompt on its way through the engine, as the scheduler and the KV cache see it."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
+from mmhandlers.engine.drafts import Guess, Proposer
 from mmhandlers.errors import MMHandlersError
 
 # Raises one of our errors once nobody waits for the result. The sequences of one request share it.
@@ -45,6 +47,7 @@ class Sequence:
         self.seat = -1  # its row in whatever a device keeps for each running sequence
         self.has_failed_alone = False
         self.largest_chunk = self.max_length  # lowered by a failure that cost it all its progress
+        self.proposer: Proposer | None = None
 
     @property
     def length(self) -> int:
@@ -61,6 +64,11 @@ class Sequence:
     @property
     def done(self) -> bool:
         return self.future.done()
+
+    def guesses(self) -> Iterator[Guess]:
+        """Yield tokens that may follow its newest, even an unread one, as far as it may still write."""
+        if self.proposer:
+            yield from islice(self.proposer.guesses(), self.unread, self.max_length - len(self.keys) - 1)
 
     def still_wanted(self) -> bool:
         if not self.done:
@@ -86,6 +94,7 @@ class Chunk(NamedTuple):
     start: int
     stop: int
     is_last: bool  # so the pass gives a result
+    draft: tuple[int, ...] = ()  # its last tokens, where they are only guesses
 
     @property
     def size(self) -> int:

@@ -43,7 +43,7 @@ class Prefill(Forward):
 
 
 class Decode(Forward):
-    """The newest token of each sequence."""
+    """The newest token of each sequence, and any draft of those that follow it."""
 
 
 Step = Encode | Prefill | Decode

@@ -8,7 +8,7 @@ import torch
 from mmhandlers.hostcompat.masks import allow_own_masks
 from mmhandlers.network.decoder import Decoder
 from mmhandlers.processing.builder import Inputs, Prompt, PromptBuilder
-from mmhandlers.processing.jobs import Job
+from mmhandlers.processing.jobs import Generate, Job
 
 if TYPE_CHECKING:
     from mmhandlers.models.family import Family
@@ -28,7 +28,10 @@ class Model:
 
     def encode(self, job: Job) -> Prompt:
         prompt = self.builder.encode(job)
-        return replace(prompt, positions=self.decoder.positions_of(prompt.inputs)) if self.decoder else prompt
+        if not self.decoder:
+            return prompt
+        draft = self.builder.draft_tokens(job.draft) if isinstance(job, Generate) else ()
+        return replace(prompt, positions=self.decoder.positions_of(prompt.inputs), draft=draft)
 
     def generate(self, inputs: Inputs, **controls: Any) -> None:
         """Run transformers' own decoding loop; the controls choose and collect the tokens."""

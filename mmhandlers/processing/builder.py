@@ -18,6 +18,7 @@ from mmhandlers.processing.positions import Positions
 Inputs = dict[str, Any]  # a processor's output; every tensor's first axis can be concatenated
 ANSWER_SHARE = 4  # media leave room for the answer, up to a quarter of the context
 TEXT_SLICE = 50_000  # characters
+DRAFT_CHARACTERS = 32_000  # several dense pages; the rest of a draft is not used
 TRANSFORMERS_TOP_K = 50  # what generate() uses when a config samples and names no top_k
 GREEDY_TOP_P = 0.001  # the likeliest token alone reaches this
 
@@ -32,6 +33,7 @@ class Prompt:
     warnings: tuple[str, ...] = ()
     grammar: Grammar | None = None
     positions: Positions | None = None  # for the fast path
+    draft: tuple[int, ...] = ()  # likewise: the tokens of a text that the answer may quote
     # Called on the engine's thread with each new piece, which may be empty. They join to the text's start.
     on_text: Callable[[str], None] | None = None
 
@@ -79,6 +81,22 @@ class PromptBuilder(ABC):
 
     def text_of(self, tokens: list[int]) -> str:
         return self.tokenizer.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def draft_tokens(self, text: str) -> tuple[int, ...]:
+        """Tokenise the start of a draft, with control tokens as plain characters.
+
+        It skips the tokenizer's search for added tokens: `split_special_tokens` would turn that off for
+        other threads too.
+        """
+        backend = getattr(self.tokenizer, "backend_tokenizer", None)
+        if backend is None or not text:
+            return ()
+        text = text[:DRAFT_CHARACTERS].encode(errors="ignore").decode()  # a PDF may hold lone surrogates
+        if backend.normalizer is not None:
+            text = backend.normalizer.normalize_str(text)
+        splitter, model = backend.pre_tokenizer, backend.model
+        words = [text] if splitter is None else [word for word, _ in splitter.pre_tokenize_str(text)]
+        return tuple(token.id for word in words for token in model.tokenize(word))
 
     def penalised_prompt_tokens(self, prompt: Prompt) -> list[int]:
         """The part of a prompt that a repetition penalty counts."""

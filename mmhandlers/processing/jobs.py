@@ -36,6 +36,7 @@ class Generate:
     sampling: Sampling
     use_template: bool = True  # False asks an audio model for its base prompt form
     language: str | None = None  # spoken in the audio, for Whisper
+    draft: str = ""  # text that the answer is likely to quote; it changes the speed, never the answer
 
 
 @dataclass(frozen=True)
@@ -67,6 +68,7 @@ class Generation(Result):
     text: str
     finish_reason: FinishReason
     completion_tokens: int
+    steps: int = 0  # passes of the model that gave its tokens; 0 where that is not known
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -22,9 +22,9 @@ def levers_of(build):
     if build in PLAIN_ONLY:
         return None
     if build in ("qwen3_vl_embedding", "qwen3_vl_reranker"):
-        return LEVERS - {"paged_attention", "batched_sampler", "cuda_graphs"}
+        return LEVERS - {"paged_attention", "batched_sampler", "cuda_graphs", "drafts"}
     if build == "qwen3_5":
-        return LEVERS | {"delta_rule"}
+        return LEVERS - {"drafts"} | {"delta_rule"}
     return LEVERS - {"packed_tower"} if build in WITHOUT_GRID_TOWER else LEVERS
 
 

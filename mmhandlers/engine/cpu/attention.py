@@ -45,11 +45,46 @@ def _mask(chunk: Chunk, window: int, like: torch.Tensor) -> torch.Tensor | None:
     """What each new token sees. None where a causal pass over the whole prompt is right, and as cheap."""
     if chunk.start < chunk.size and chunk.stop <= window and not chunk.two_way_runs:
         return None
+    return _full_mask(chunk, window, like)
+
+
+def _full_mask(chunk: Chunk, window: int, like: torch.Tensor) -> torch.Tensor:
     hidden = like.new_full((chunk.size, chunk.stop), -torch.inf)
     mask = hidden.triu(chunk.start + 1)
     for start, stop in chunk.two_way_runs:
         mask[start - chunk.start : stop - chunk.start, :stop] = 0
     return mask if chunk.stop <= window else mask.add_(hidden.tril_(chunk.start - window))
+
+
+class ContiguousDrafts(Plan):
+    """A few new tokens for each row, laid end to end. Rows attend one by one, so none pays for another's."""
+
+    def __init__(self, states: Sequence[torch.Tensor], chunks: Sequence[Chunk], windows: list[int]) -> None:
+        """A state is [layers, 2, heads, length, size], and is filled in up to the start of its chunk."""
+        self.states = states
+        self.chunks = chunks
+        self.counts = [chunk.size for chunk in chunks]
+        self.windows = windows
+        self._masks: dict[int, list[torch.Tensor]] = {}
+
+    def attend(
+        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float
+    ) -> torch.Tensor:
+        """[1, heads, tokens, size] in; [1, tokens, heads, size] out."""
+        window, (_, heads, _, size), key_heads = self.windows[layer], query.shape, key.shape[1]
+        if window not in self._masks:
+            self._masks[window] = [
+                _full_mask(chunk, window, query).repeat(heads // key_heads, 1) for chunk in self.chunks
+            ]
+        rows = zip(query.split(self.counts, 2), torch.cat([key, value]).split(self.counts, 2), strict=True)
+        outputs = []
+        for (queries, new), state, mask in zip(rows, self.states, self._masks[window], strict=True):
+            own = state[layer]
+            own[:, :, -new.shape[2] :] = new
+            grouped = queries.reshape(1, key_heads, -1, size)  # as in a decode step, keys are read once
+            output = scaled_dot_product_attention(grouped, own[:1], own[1:], mask, scale=scale)
+            outputs.append(output.reshape(queries.shape).transpose(1, 2))
+        return torch.cat(outputs, 1)
 
 
 class ContiguousDecode(Plan):

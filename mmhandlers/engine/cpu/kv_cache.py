@@ -51,6 +51,9 @@ class ContiguousKVCache:
     def extend(self, sequences: list[Sequence]) -> bool:
         return len(self._admitted) < 2 or self._bytes(list(self._admitted), 0) <= self.capacity
 
+    def reserve(self, sequence: Sequence, tokens: int) -> bool:
+        return tokens <= _width(sequence.length)
+
     def publish(self, sequence: Sequence) -> None:
         state = (
             self._batch[:, :, self.rows.index(sequence)] if sequence in self.rows else self._own.get(sequence)
@@ -83,9 +86,8 @@ class ContiguousKVCache:
             self._own[sequence], self._admitted[sequence] = state, []
         return self._own[sequence]
 
-    def batch(self, sequences: list[Sequence]) -> torch.Tensor:
-        """The states of all that decode, in the order of `rows`, with a place for each one's next token."""
-        longest = max(sequence.length for sequence in sequences)
+    def batch(self, sequences: list[Sequence], longest: int) -> torch.Tensor:
+        """The states of all that decode, in the order of `rows`, with places for `longest` tokens."""
         if len(sequences) > self._batch.shape[2] or longest > self._batch.shape[4]:
             self._regrow()
         for sequence in sequences:

@@ -1,11 +1,12 @@
 """The model runner of a CPU, and of any other device that is not CUDA's."""
 
+from itertools import accumulate
 from typing import Any
 
 import torch
 
 from mmhandlers.engine.attention.recurrent import RecurrentDecode, RecurrentStates, state_bytes
-from mmhandlers.engine.cpu.attention import ContiguousDecode, ContiguousPrefill
+from mmhandlers.engine.cpu.attention import ContiguousDecode, ContiguousDrafts, ContiguousPrefill
 from mmhandlers.engine.cpu.kv_cache import ContiguousKVCache
 from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.recurrent_cache import RecurrentCache
@@ -41,7 +42,9 @@ class ContiguousRunner(ModelRunner):
 
     def decode(self, chunks: list[Chunk]) -> torch.Tensor:
         sequences = [chunk.sequence for chunk in chunks]
-        states = self.cache.batch(sequences)
+        states = self.cache.batch(sequences, max(chunk.stop for chunk in chunks))
+        if any(chunk.draft for chunk in chunks):
+            return self._decode_drafts(chunks, states)
         answers: list[Any] = self.cache.rows
         rows = [(each.keys[-1], each.computed + each.position_shift, each.computed) for each in answers]
         tokens, positions, lengths = torch.tensor(rows, device=self.device).T
@@ -55,3 +58,16 @@ class ContiguousRunner(ModelRunner):
             plan.recurrence = RecurrentDecode(self.states, slots, self.kernels.delta_rule)
         hidden = self.decoder.run(inputs, positions, plan)[:, 0]
         return hidden if answers == sequences else hidden[[answers.index(each) for each in sequences]]
+
+    def _decode_drafts(self, chunks: list[Chunk], states: torch.Tensor) -> torch.Tensor:
+        rows: list[tuple[int, int]] = []
+        for chunk in chunks:
+            answer: Any = chunk.sequence
+            rows += enumerate((answer.keys[-1], *chunk.draft), chunk.start + answer.position_shift)
+        positions, tokens = torch.tensor(rows, device=self.device).T
+        positions = positions.expand(3, 1, -1) if self.decoder.has_3d_positions else positions[None]
+        own = [states[:, :, self.cache.rows.index(chunk.sequence), :, : chunk.stop] for chunk in chunks]
+        plan = ContiguousDrafts(own, chunks, self.decoder.windows)
+        hidden = self.decoder.run(self.decoder.embed(tokens)[None, None], positions, plan)[0]
+        firsts = list(accumulate((chunk.size for chunk in chunks[:-1]), initial=0))
+        return hidden[firsts + [row for row in range(len(rows)) if row not in firsts]]

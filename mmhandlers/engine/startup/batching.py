@@ -17,6 +17,7 @@ from mmhandlers.engine.cpu.runner import ContiguousRunner
 from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.pauses import pause_before_blocks
+from mmhandlers.engine.startup.draft_costs import drafting_on_a_cpu
 from mmhandlers.engine.startup.levers import Levers
 from mmhandlers.engine.startup.probes import Batching, Probes, compare, run
 from mmhandlers.engine.startup.shadows import check_sampler
@@ -111,7 +112,10 @@ def _on_a_cpu(model: Model, settings: Settings, plain: PaddedBatching) -> Contin
 
     def fresh() -> ContinuousBatching:
         features, prefixes = cache_bytes(settings, "features"), cache_bytes(settings, "prefixes")
-        return loop(ContiguousRunner(model, features, batch_bytes, prefixes, settings.batch_size))
+        runner = ContiguousRunner(model, features, batch_bytes, prefixes, settings.batch_size)
+        if not runner.recurrent and "drafts" not in settings.disabled_levers:
+            runner.drafting = drafting_on_a_cpu(decoder)
+        return loop(runner)
 
     def check() -> None:
         with torch.inference_mode():

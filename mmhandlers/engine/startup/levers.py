@@ -13,6 +13,7 @@ from mmhandlers.engine.attention.varlen import builtin_attention
 from mmhandlers.engine.batched_sampler import BatchedSampler
 from mmhandlers.engine.continuous import ContinuousBatching
 from mmhandlers.engine.cuda_graph import DecodeGraphs, graph_shapes
+from mmhandlers.engine.drafts import LONGEST_DRAFT
 from mmhandlers.engine.fused_decoder import FusedDecoder
 from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.engine.kernels.table import Kernel
@@ -21,6 +22,7 @@ from mmhandlers.engine.model_runner import ModelRunner, Readout
 from mmhandlers.engine.paged_runner import FIELDS, PagedRunner, decode_inputs
 from mmhandlers.engine.prefix_cache import PAGE
 from mmhandlers.engine.sequence import Chunk
+from mmhandlers.engine.startup.draft_costs import drafting_on_a_gpu
 from mmhandlers.engine.startup.memory import pool_size
 from mmhandlers.engine.startup.probes import Differs, Probes, compare, run
 from mmhandlers.engine.startup.shadows import Shadows, check_sampler, check_tower
@@ -126,7 +128,8 @@ class Levers:
     def cuda_graphs(self) -> None:
         runner = self.runner
         longest = min(self.model.builder.context, runner.cache.capacity * PAGE)
-        rows = min(self.sequences, FEW_FOR_EXPERTS) if runner.decoder.has_experts else self.sequences
+        rows = max(self.sequences, 1 + LONGEST_DRAFT) if self._applies("drafts") else self.sequences
+        rows = min(rows, FEW_FOR_EXPERTS) if runner.decoder.has_experts else rows
         shapes = graph_shapes(rows, longest, runner.kernels.paged_attention is not None)
         size = 1 + max(shape.rows for shape in shapes) * (FIELDS + pages_for(longest))
         runner.graphs = graphs = DecodeGraphs(torch.zeros(size, dtype=torch.long, device=runner.device))
@@ -136,6 +139,11 @@ class Levers:
         with self.shadows.of_graphs(shapes):
             run(self._fresh_loop(), self.model, self.probes.rounds[-1])
         self._check_outputs()
+
+    def drafts(self) -> None:
+        with self.shadows.of_drafts():
+            run(self._fresh_loop(), self.model, self.probes.rounds[0])
+        self.runner.drafting = drafting_on_a_gpu(self.runner)
 
     def overlap(self) -> None:
         runner = self.runner
@@ -161,6 +169,7 @@ class Levers:
             "cuda_graphs": self.generates
             and self.settings.cuda_graphs
             and not getattr(self.model.network, "is_quantized", False),
+            "drafts": self.generates and not decoder.linear_attentions,
             "overlap": "batched_sampler" in self.on or not self.generates,
         }
         return applies.get(lever, True) and lever not in self.settings.disabled_levers

@@ -17,11 +17,12 @@ from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.paged_runner import PagedRunner
 from mmhandlers.engine.sampler import SerialSampler
 from mmhandlers.engine.sequence import Chunk
-from mmhandlers.engine.startup.probes import TIGHT, Differs, Probes, always_wanted, compare
+from mmhandlers.engine.startup.probes import FIRST_TOKEN, TIGHT, Differs, Probes, always_wanted, compare
 from mmhandlers.network.model import Model
 from mmhandlers.network.overrides import replaced
 from mmhandlers.processing.builder import Prompt
 
+DRAFT = (FIRST_TOKEN, FIRST_TOKEN + 1, FIRST_TOKEN + 2)
 SAMPLINGS: tuple[dict[str, Any], ...] = (
     {"temperature": 0},
     {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.3},
@@ -61,6 +62,32 @@ class Shadows:
                         with self._keeping_states(own):
                             expected = runner.decode_step(runner.graphs.inputs, *shape)[: len(own)]
                         compare(found, expected, self.probes.tight, f"the graph of {shape.rows} rows")
+            return decode(chunks)
+
+        with self._reporting(), replaced(runner, decode=check_and_decode):
+            yield
+
+    @contextmanager
+    def of_drafts(self) -> Iterator[None]:
+        """At the first decode step, a draft is run in one pass and compared with a pass for each token."""
+        runner, decode, unchecked = self.runner, self.runner.decode, iter([DRAFT])
+
+        def check(chunk: Chunk, draft: tuple[int, ...]) -> None:
+            answer, start, stop = chunk.sequence, chunk.start, chunk.stop + len(draft)
+            if not runner.cache.reserve(answer, stop):
+                raise Differs("the KV cache has no room for a draft")
+            found = decode([Chunk(answer, start, stop, True, draft)]).clone()
+            expected = []
+            for count, place in enumerate(range(start, stop)):
+                with replaced(answer, keys=[*answer.keys, *draft[:count]]):
+                    expected.append(decode([Chunk(answer, place, place + 1, True)]).clone())
+            # Passes of different sizes round differently, in every layer.
+            compare(found, torch.cat(expected), self.probes.loose, "the output for a draft")
+
+        def check_and_decode(chunks: list[Chunk]) -> torch.Tensor:
+            for draft in unchecked:
+                with self._noting():
+                    check(chunks[0], draft)
             return decode(chunks)
 
         with self._reporting(), replaced(runner, decode=check_and_decode):
