@@ -78,6 +78,11 @@ def feeds_back_a_stale_token(usual, runner, chunks):
     return usual(runner, chunks)
 
 
+def lets_a_guess_see_the_next(usual, rows, pages, count):
+    ends = {row[5]: row[4] for row in rows}  # by where a sequence's pages begin
+    return usual([(*row[:4], ends[row[5]], *row[5:]) for row in rows], pages, count)
+
+
 FAULTS = {
     "1% off": ("varlen_attention", levers, "builtin_attention", lambda usual, *args: usual(*args) * 1.01),
     "drops the last key": (
@@ -97,6 +102,7 @@ FAULTS = {
     ),
     "ignores top-p": ("batched_sampler", BatchedSampler, "_keep_the_likely", lambda _, *args: args[2]),
     "frozen lengths": ("cuda_graphs", paged_runner, "PagedDecode", reads_frozen_lengths),
+    "guesses see ahead": ("drafts", paged_runner, "decode_inputs", lets_a_guess_see_the_next),
     "a stale token": ("overlap", PagedRunner, "decode", feeds_back_a_stale_token),
     "no pinned memory": ("overlap", PinnedTransfers, "download", does_not_compile),
 }
