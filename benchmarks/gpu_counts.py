@@ -20,6 +20,7 @@ import transformers as tf
 from mmhandlers import EndpointHandler
 from mmhandlers.engine.prefix_cache import PAGE
 from mmhandlers.engine.steps import Decode, Encode, Prefill, Step
+from tests.engine.quoting import TASK, endless, with_drafts
 from tests.inputs import document, edit_json, picture
 from tests.simulated_gpu import SimulatedGpu
 from tests.spy import prompts_for
@@ -136,11 +137,31 @@ def document_counts(gpu: SimulatedGpu, folder: Path) -> list[Count]:
     ]
 
 
+def draft_counts(gpu: SimulatedGpu, folder: Path) -> list[Count]:
+    """A quarter of a batch, drafted with its own answers, would overfill the largest graph."""
+    items = [{"prompt": f"Say {number}", "max_new_tokens": 24} for number in range(SEQUENCES // 4)]
+    builds.qwen2_vl(folder / "quoting")
+    with start(endless(folder / "quoting"), task=TASK, dtype="float32") as handler:
+        before = gpu.count("capture")
+        seen = steps_for(gpu, handler, {"inputs": with_drafts(items, handler({"inputs": items}))})
+        captures = gpu.count("capture") - before
+    decodes = [each for each in seen if isinstance(each.step, Decode)]
+    drafted = [each.events for each in decodes if any(chunk.draft for chunk in each.step.chunks)]
+    syncs = max(each.events["sync"] + each.events["upload"] for each in decodes)
+    return [
+        Count("Syncs in a decode step, among steps with drafts", syncs, 1),
+        Count(
+            "Launches outside the graph in a step with drafts", max(each["launch"] for each in drafted), 40
+        ),
+        Count("Steps with drafts that replay no graph", sum(not each["replay"] for each in drafted), 0),
+        Count("Graphs recorded for drafts after start-up", captures, 0),
+    ]
+
+
 def measure(folder: Path) -> list[Count]:
     with SimulatedGpu() as gpu:
-        return [
-            count for each in (decoder_counts, memory_counts, document_counts) for count in each(gpu, folder)
-        ]
+        groups = (decoder_counts, memory_counts, document_counts, draft_counts)
+        return [count for each in groups for count in each(gpu, folder)]
 
 
 def main() -> int:
