@@ -10,7 +10,7 @@ from collections.abc import Generator
 from difflib import SequenceMatcher
 from typing import Any
 
-from mmhandlers.media.boxes import Box
+from mmhandlers.media.boxes import Box, clusters
 from mmhandlers.media.inspection import Inspection
 from mmhandlers.media.pdf.words import turn_of
 from mmhandlers.processing.jobs import Generate, Generation
@@ -19,10 +19,10 @@ from mmhandlers.tasks.ocr.sheet import Sheet, grain, strokes_in
 
 SUSPECT_LEAN, SURE_LEAN = 0.03, 0.15  # upright print in Latin letters measures 0.13 to 0.37
 LETTERS_TO_A_STROKE = 0.25  # at least, in a layer that holds the page's text and not only a stamp
-SAMPLE_TOKENS, SAMPLE_LINES, SAMPLE_WIDTH = 48, 2, 16  # its width in heights of a line
+SAMPLE_TOKENS = 48
 ZOOMS = (1, 0.7)
-FEWEST_LETTERS = 12
-CLEARLY_BETTER = 0.15
+FEWEST_LETTERS = 20
+LEGIBLE, CLEARLY_BETTER = 0.6, 0.15  # as shares of letters that two readings have in common
 
 
 def upright_turn(seen: Inspection, asker: Asker) -> Generator[Any, Any, int]:
@@ -44,17 +44,20 @@ def upright_turn(seen: Inspection, asker: Asker) -> Generator[Any, Any, int]:
         scores[turn] = _agreement(*(yield from attempts(_jobs(Sheet.of(seen, turn), sample, asker))))
         if scores[turn] > 1 - CLEARLY_BETTER:
             break
-    return next(turn for turn, score in scores.items() if score > max(scores.values()) - CLEARLY_BETTER)
+    best = max(scores, key=scores.__getitem__)
+    return best if scores[best] > max(LEGIBLE, scores[first] + CLEARLY_BETTER) else first
 
 
 def _sample(sheet: Sheet) -> Box:
-    """A few whole lines around the fullest one, in fractions of the page."""
+    """The fullest line and its neighbours, in fractions of the page. Cut words would make the model guess."""
     best = max(sheet.lines, key=lambda line: line.strokes).box
-    height = best.height
-    column = Box(best.left, 0, min(best.left + SAMPLE_WIDTH * height, sheet.box.right), sheet.box.bottom)
-    near = column.clipped(best.grown(column.width, 1.3 * SAMPLE_LINES * height))
-    boxes = [line.box.clipped(column) for line in sheet.lines if line.box.clipped(near).area]
-    return sheet.fractions(Box.around(boxes).grown(height / 4, height / 4))
+    band = best.grown(sheet.box.width, 1.5 * best.height)
+    boxes = [line.box for line in sheet.lines if line.box.clipped(band).area]
+    groups = (
+        Box.around(boxes[n] for n in members) for members in clusters(boxes, 2 * best.height, best.height)
+    )
+    around = next(box for box in groups if best.share_in(box) > 0.5)
+    return sheet.fractions(around.grown(3 * best.height, best.height / 4))
 
 
 def _jobs(sheet: Sheet, sample: Box, asker: Asker) -> list[Generate]:
