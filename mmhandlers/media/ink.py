@@ -13,7 +13,7 @@ from mmhandlers.media.boxes import Box
 MOST_PIXELS = 4_200_000  # an A4 page at 200 dpi; what is larger is reduced
 PAPER, SMALLEST_PAGE = 205, 32  # a darker or smaller picture is never called blank
 FAINT, CLEAR = 24, 40  # levels of contrast with the paper around
-MOST_SPECKS = 10  # pixels; a lone "1" has some forty
+MOST_SPECKS = {FAINT: 24, CLEAR: 10}  # pixels of such contrast; a lone "1" has some forty
 LOWEST_LINE, FEWEST_STROKES = 5, 5
 
 
@@ -36,10 +36,10 @@ def is_blank(image: Image.Image) -> bool:
         return False
     for channel in image.split():
         pixels, paper = _with_paper(channel)
-        marks = np.abs(pixels - paper) > FAINT
-        touching = marks[1:] & marks[:-1]
-        if np.count_nonzero(touching) > MOST_SPECKS:
-            return False
+        for contrast, most in MOST_SPECKS.items():
+            marks = np.abs(pixels - paper) > contrast
+            if np.count_nonzero(marks[1:] & marks[:-1]) > most:
+                return False
     return bool(np.asarray(image.reduce(16).convert("L")).mean() > PAPER)
 
 

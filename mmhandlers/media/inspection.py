@@ -45,9 +45,9 @@ def inspect(picture: Picture) -> Inspection:
         else:
             picture = source = keep_open(picture, image)
         del image
-    is_blank, marks = not words and ink.is_blank(small), ink.ink_of(small)
-    is_spotless = is_blank and all(low == high for low, high in small.getextrema())  # type: ignore[misc]
-    lines = {0: _lines(marks), 90: _lines(np.ascontiguousarray(np.rot90(marks, -1)))}
+        is_blank, marks = not words and ink.is_blank(small), ink.ink_of(small)
+        is_spotless = is_blank and all(low == high for low, high in small.getextrema())  # type: ignore[misc]
+        lines = {0: _lines(marks), 90: _lines(np.ascontiguousarray(np.rot90(marks, -1)))}
     return Inspection(picture, source, size, notes, is_blank, is_spotless, words, lines)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 from starlette.responses import JSONResponse, Response
 
-from mmhandlers.errors import DeadlineError, InferenceError, InputError, UnavailableError
+from mmhandlers.errors import DeadlineError, InputError, UnavailableError
 from mmhandlers.media.boxes import Box
 from mmhandlers.media.budget import Budget
 from mmhandlers.payload.options import NUMERIC, Fields, validate
@@ -19,6 +19,8 @@ from mmhandlers.tasks.ocr.task import NO_PLACES
 
 OURS = ("verify", "layout", "rotate", "max_pixels", "password")  # for what Mistral has no word
 TYPES = {"heading": "title", "formula": "equation", "figure": "image", "footnote": "text"}
+# Its clients drop our warnings.
+INCOMPLETE = "\n\n<!-- This page may be incomplete: the model did not come to its end. -->"
 CORNERS = ("top_left_x", "top_left_y", "bottom_right_x", "bottom_right_y")
 PAGE_LIST = re.compile(r"\s*[0-9]{1,8}(\s*-\s*[0-9]{1,8})?\s*")
 
@@ -117,7 +119,7 @@ def _refuse_if_partial(reply: dict[str, Any]) -> None:
         raise DeadlineError(f"Time ran out after {done} pages. Ask for fewer at once, with 'pages'.")
     for page in reply["pages"]:
         if "error" in page:
-            kind = UnavailableError if page.get("retry") else InferenceError
+            kind = UnavailableError if page.get("retry") else InputError
             index = page["page"] - 1
             raise kind(f"Page {index} (from 0) could not be read; 'pages' can leave it out. {page['error']}")
 
@@ -146,7 +148,7 @@ class _Writer:
             texts = (block["text"] for block in page["blocks"] if is_wanted and block["type"] == kind)
             written[kind] = "\n\n".join(filter(None, texts)) or None
         return written | {
-            "markdown": done + rest,
+            "markdown": done + rest + INCOMPLETE * (page["finish_reason"] != "stop"),
             "dimensions": {"dpi": self.dpi, "width": size[0], "height": size[1]},
             "blocks": written["blocks"] if self.asked.include_blocks else None,
             "coverage": page["coverage"],
@@ -174,7 +176,8 @@ class _Writer:
         ):
             return "", ""
         is_html = asked.table_format == "html"
-        content = block["text"] if table.is_html == is_html else Table(table.rows, is_html).written()
+        rows = [[cell.replace("<", "&lt;") for cell in row] for row in table.rows] if is_html else table.rows
+        content = block["text"] if table.is_html == is_html else Table(rows, is_html).written()
         entry["table_id"] = name = f"tbl-{self.tables}.{'html' if is_html else 'md'}"
         self.tables += 1
         written["tables"].append({"id": name, "content": content, "format": asked.table_format})

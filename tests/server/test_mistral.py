@@ -80,7 +80,12 @@ def test_bad_requests_are_named(live, body, said):
 def test_a_page_that_fails_is_never_left_out_in_silence(live):
     with scripted(live("glm_ocr").service, "one", InferenceError("No memory."), "three"):
         response = live("glm_ocr").post("/v1/ocr", json={"document": PDF})
-    assert response.status_code == 500 and "Page 1 (from 0)" in response.text
+    assert response.status_code == 400 and "Page 1 (from 0)" in response.text
+
+
+def test_a_page_that_was_cut_says_so_in_its_text(process, live):
+    with scripted(live("glm_ocr").service, ("one", "length")):
+        assert "may be incomplete" in process(document=IMAGE).pages[0].markdown
 
 
 def test_another_task_refuses_the_route(live):

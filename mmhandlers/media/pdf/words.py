@@ -1,17 +1,12 @@
-"""The words of a page's text layer that a person can see, and where they stand.
-
-The page is drawn again with each run of text in a colour of its own. A word is visible if that colour comes
-through across its box, and if those pixels stand out in the true drawing.
-"""
+"""The words of a page's text layer that a person can see, and where they stand."""
 
 import ctypes
 import math
 import re
 import statistics
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import closing
 from dataclasses import dataclass, field
 from itertools import groupby, pairwise
 from typing import Any, NamedTuple
@@ -21,16 +16,18 @@ import pypdfium2 as pdfium
 from pypdfium2 import raw
 
 from mmhandlers.media.boxes import WHOLE, Box
+from mmhandlers.media.notes import LEGIBLE_PIXELS
+from mmhandlers.media.pdf.visibility import drawn_in_colours, recolour, shows
 
 MOST_CHARACTERS = 50_000
 MOST_UNREADABLE = 0.03  # of the words, in a layer that is sound
-FAINTEST = 28  # levels of contrast
-SHOWN_SPAN = 0.75  # of a word's length
+SMALLEST_TYPE = LEGIBLE_PIXELS + 2
+SHADOW_PIXELS = 16
 PHRASE_GAP = 1.1  # times the size of the type; a wider gap parts two cells or columns
 SMALLER = 0.82  # the size of a superscript, at most
 LINE_END_HYPHENS = "\x02\ufffe"  # PDFium's marks for one
 MATH_FONT = re.compile(rb"CM(MI|SY|EX)|MS[AB]M|MT(MI|SY|EX)|Math|EUFM|rsfs", re.IGNORECASE)
-COLOUR_STEP = 0x9E3779  # odd, so that no two runs share a colour
+NOTE_MARK = re.compile(r"(?!\d+[.,]\d\d\b)\W?\w{1,2}([,\u2013-]\w{1,2})*\W?")  # and no amount
 
 
 class Word(NamedTuple):
@@ -67,16 +64,27 @@ def visible_words(text: pdfium.PdfTextPage, drawn: np.ndarray, scale: float) -> 
     found = list(_split(text, place))
     if not found:
         return ()
-    colours = _drawn_in_colours(text.page, scale)
-    boxes = [place.box(Box.around(each.boxes)) for each in found]
-    seen = [(each, box) for each, box in zip(found, boxes, strict=True) if _shows(each, box, colours, drawn)]
-    sound = [(each, box) for each, box in seen if not each.is_unreadable]
+    colours, seen = drawn_in_colours(text.page, scale), []
+    for word in found:
+        letters, first = [place.box(box) for box in word.boxes], word.runs[0]
+        own = {run.colour for run in word.runs}
+        if first.size * scale >= SMALLEST_TYPE and shows(letters, own, first.turn % 180 == 0, colours, drawn):
+            seen.append((word, Box.around(letters)))
+    sound = [(each, box) for each, box in _once(seen) if not each.is_unreadable]
     if sum(len(each.text) > 1 for each, _ in seen if each.is_unreadable) > MOST_UNREADABLE * len(seen):
         return ()
+    words = list(_in_phrases(sound, scale))
     return tuple(
-        word._replace(box=word.box.scaled(1 / width, 1 / height).clipped(WHOLE))
-        for word in _in_phrases(sound, scale)
+        word._replace(
+            text=word.text + _hyphen(word, after), box=word.box.scaled(1 / width, 1 / height).clipped(WHOLE)
+        )
+        for word, after in pairwise(words + words[-1:])
     )
+
+
+def _hyphen(word: Word, after: Word) -> str:
+    """Keep a hyphen at the end of a line unless it stands between small letters: COVID-19 has its own."""
+    return "-" if word.is_broken and not (word.text[-1].islower() and after.text[0].islower()) else ""
 
 
 class _Placing:
@@ -107,7 +115,7 @@ def _split(text: pdfium.PdfTextPage, place: _Placing) -> Iterator[_Letters]:
         handle = None if letter.isspace() else raw.FPDFText_GetTextObject(text, index)
         address = ctypes.addressof(handle.contents) if handle else 0
         if address not in runs:
-            runs[address] = _recolour(text, index, handle, len(runs), place) if handle else None
+            runs[address] = _describe(text, index, handle, len(runs), place) if handle else None
         run = runs[address]
         box = Box(*text.get_charbox(index)) if run else WHOLE
         if word.text and not (run and _goes_on(word, letter, box, run)):
@@ -138,13 +146,9 @@ def _is_unreadable(letter: str) -> bool:
     return is_code and letter not in LINE_END_HYPHENS
 
 
-def _recolour(text: pdfium.PdfTextPage, index: int, run: Any, number: int, place: _Placing) -> _Run | None:
-    """Give a run its own colour, and describe it. None if it is not painted, as a scan's OCR is not."""
-    if raw.FPDFTextObj_GetTextRenderMode(run) == raw.FPDF_TEXTRENDERMODE_INVISIBLE:
+def _describe(text: pdfium.PdfTextPage, index: int, run: Any, number: int, place: _Placing) -> _Run | None:
+    if (colour := recolour(run, number)) is None:
         return None
-    colour = (number + 1) * COLOUR_STEP % (1 << 24)
-    for paint in (raw.FPDFPageObj_SetFillColor, raw.FPDFPageObj_SetStrokeColor):
-        paint(run, *colour.to_bytes(3, "big"), 255)
     matrix, name = raw.FS_MATRIX(), ctypes.create_string_buffer(128)
     raw.FPDFText_GetMatrix(text, index, matrix)
     raw.FPDFFont_GetBaseFontName(raw.FPDFTextObj_GetFont(run), name, len(name))
@@ -157,30 +161,15 @@ def _recolour(text: pdfium.PdfTextPage, index: int, run: Any, number: int, place
     )
 
 
-def _drawn_in_colours(page: pdfium.PdfPage, scale: float) -> np.ndarray:
-    options = {"no_smoothtext": True, "draw_annots": False, "may_draw_forms": False}
-    with closing(page.render(scale=scale, force_bitmap_format=raw.FPDFBitmap_BGRx, **options)) as bitmap:
-        return np.frombuffer(bitmap.buffer, "<u4").reshape(bitmap.height, -1) & 0xFFFFFF
-
-
-def _shows(word: _Letters, box: Box, colours: np.ndarray, drawn: np.ndarray) -> bool:
-    rows, columns = (
-        slice(max(0, int(first) - 1), max(0, math.ceil(last) + 1))
-        for first, last in ((box.top, box.bottom), (box.left, box.right))
-    )
-    own = np.zeros(colours[rows, columns].shape, bool)
-    for colour in {run.colour for run in word.runs}:
-        own |= colours[rows, columns] == colour
-    is_upright = word.runs[0].turn % 180 == 0
-    inked = np.flatnonzero(own.any(axis=0 if is_upright else 1))
-    if not len(inked) or own.all():
-        return False
-    if inked[-1] - inked[0] + 3 < SHOWN_SPAN * (box.width if is_upright else box.height):
-        return False
-    pixels = drawn[rows, columns, :3]
-    around, strokes = np.sort(pixels[~own], axis=0), pixels[own].astype(np.int16)
-    contrast = np.abs(strokes - around[len(around) // 2]).max(axis=1)
-    return bool((contrast >= FAINTEST).mean() > 0.6)
+def _once(found: list[tuple[_Letters, Box]]) -> Iterator[tuple[_Letters, Box]]:
+    """Leave out a word that is drawn over its own shadow."""
+    places: defaultdict[tuple[str, int], list[Box]] = defaultdict(list)
+    for word, box in found:
+        row = int(box.top) // SHADOW_PIXELS
+        near = (other for step in (-1, 0, 1) for other in places[word.text, row + step])
+        if not any(box.share_in(other) > 0.6 for other in near):
+            places[word.text, row].append(box)
+            yield word, box
 
 
 def _in_phrases(found: list[tuple[_Letters, Box]], scale: float) -> Iterator[Word]:
@@ -195,7 +184,9 @@ def _in_phrases(found: list[tuple[_Letters, Box]], scale: float) -> Iterator[Wor
         usual = statistics.median_high(run.size for word, _ in phrase for run in word.runs)
         for word, box in phrase:
             is_minor = any(run.is_math for run in word.runs) or _runs_leftwards(word.text)
-            is_minor |= max(run.size for run in word.runs) < SMALLER * usual and len(word.text) <= 6
+            is_minor |= max(run.size for run in word.runs) < SMALLER * usual and bool(
+                NOTE_MARK.fullmatch(word.text)
+            )
             is_broken = word.text[-1] in LINE_END_HYPHENS + "\xad"
             written = re.sub(f"[{LINE_END_HYPHENS}\xad]", "", word.text)
             if written:

@@ -1,40 +1,19 @@
 """Pair each word and number of a page's text layer with one of the answer, in any order. Each counts once."""
 
 import re
-import unicodedata
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import accumulate
 from typing import NamedTuple
 
-from mmhandlers.media.pdf.words import Word
 from mmhandlers.tasks.ocr.blocks import Block
 from mmhandlers.tasks.ocr.tables import Table
+from mmhandlers.tasks.ocr.tokens import MINUS, Layer, Token, tokens_in
 
-UNSPACED = (
-    "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"  # a token a letter
-)
-LETTERS = rf"[^\W\d_{UNSPACED}]+"
-TOKEN = re.compile(
-    rf"(?:(?<![^\s(|:])[-\u2212\u2013](?=[$€£¥]?\d)[$€£¥]?)?\d+(?:[.,]\d+)*|[{UNSPACED}]|{LETTERS}(?:-\s?{LETTERS})*"
-)
-MARKUP = re.compile(
-    r"<!--.{0,40}?-->|</?(?:t[dhr]|br|su[bp]|[biup]|div|span|img)\b[^<>]{0,200}>|&#?\w{2,6};|\\[a-zA-Z]{2,}"
-)
 RUNS = (6, 3, 2, 1)  # the longest are paired first, so that context tells equal numbers apart
 NEAREST = 24  # places that are weighed for a run
-
-
-class Token(NamedTuple):
-    key: str
-    start: int
-    end: int
-    owner: int  # a word of the layer, or a cell of the answer
-
-    @property
-    def is_number(self) -> bool:
-        return self.key[-1].isdigit()
+MOST_PIECES, MOST_LETTERS = 3, 32  # of one word that was spaced out
+INLINE_MATH = re.compile(r"\$[^$\n]{0,300}?[\\^_{][^$\n]{0,300}\$")
 
 
 class Cell(NamedTuple):
@@ -43,33 +22,6 @@ class Cell(NamedTuple):
     text: str
     block: int
     place: tuple[int, int] | None = None
-
-
-def key_of(token: str) -> str:
-    if token[-1].isdecimal():
-        return re.sub("[$€£¥]", "", re.sub("[\u2212\u2013]", "-", unicodedata.normalize("NFKC", token)))
-    plain = token if token.isascii() else unicodedata.normalize("NFKD", token)
-    return "".join(letter for letter in plain.casefold() if letter.isalnum()) or token
-
-
-def tokens_in(text: str, owner: int = 0) -> list[Token]:
-    plain = MARKUP.sub(lambda found: " " * len(found[0]), text)
-    return [Token(key_of(found[0]), *found.span(), owner) for found in TOKEN.finditer(plain)]
-
-
-class Layer:
-    def __init__(self, words: list[Word]) -> None:
-        self.words = words
-        pieces = [word.text + ("" if word.is_broken and word.text[-1].isalpha() else " ") for word in words]
-        self.text = "".join(pieces)
-        self.starts = [0, *accumulate(map(len, pieces))]
-        self.tokens = [
-            Token(key_of(found[0]), *found.span(), bisect_right(self.starts, found.start()) - 1)
-            for found in TOKEN.finditer(self.text)
-        ]
-
-    def word(self, token: int) -> Word:
-        return self.words[self.tokens[token].owner]
 
 
 class Alignment:
@@ -84,6 +36,7 @@ class Alignment:
         for length in RUNS:
             self._pair_runs(length)
         self._pair_respaced()
+        self._pair_in_formulas()
 
     def cell_of(self, token: int) -> Cell:
         """Where the answer has a token of the layer."""
@@ -140,6 +93,36 @@ class Alignment:
                     self.pairs |= dict.fromkeys(span, found[0])
                     self.used.update(found)
 
+    def _pair_in_formulas(self) -> None:
+        """Pair numbers that inline LaTeX spreads out, as in 1{,}000 or 2. 5."""
+        free: defaultdict[int, list[int]] = defaultdict(list)
+        for place, token in enumerate(self.tokens):
+            free[token.owner] += [place] * (place not in self.used)
+        places: defaultdict[str, list[list[int]]] = defaultdict(list)
+        for owner, cell in enumerate(self.cells):
+            for found in INLINE_MATH.finditer(cell.text):
+                if inside := [n for n in free[owner] if found.start() < self.tokens[n].start < found.end()]:
+                    for token in tokens_in(re.sub(r"(?<=[\d.,])[ {}]+(?=[\d.,])|\\[,;]", "", found[0])):
+                        places[token.key].append(inside)
+        for number, token in enumerate(self.layer.tokens):
+            if number not in self.pairs and token.is_number and places.get(token.key):
+                inside = places[token.key].pop(0)
+                self.pairs[number] = inside[0]
+                self.used.update(inside)
+
+    def misreading_of(self, token: int) -> int | None:
+        """Find a number of the answer that stands in this one's place, and looks like it."""
+        for side in (-1, 1):
+            place = self.pairs.get(token + side, -2) - side
+            is_free = 0 <= place < len(self.tokens) and place not in self.used
+            if (
+                is_free
+                and self.tokens[place].is_number
+                and self.tokens[place].resembles(self.layer.tokens[token])
+            ):
+                return place
+        return None
+
 
 def _cells(block: Block, number: int) -> Iterator[Cell]:
     if block.type != "table":
@@ -150,15 +133,21 @@ def _cells(block: Block, number: int) -> Iterator[Cell]:
 
 
 def _joined(tokens: list[Token], taken: set[int], texts: list[str]) -> Iterator[tuple[str, range]]:
-    """Yield up to three free tokens in a row as one key. Numbers never close up: 3 and 187 are not 3187."""
+    """Yield the keys that a few free tokens in a row could be. 3 and 187 are not 3187, but 9 0 2 is 902."""
     for first, token in enumerate(tokens):
-        key, last = "", token
-        for index in range(first, min(first + 3, len(tokens))):
-            each = tokens[index]
-            between = texts[token.owner][last.end : each.start].strip() if key else ""
+        key, last, is_spelt = "", token, True
+        for index in range(first, min(first + MOST_LETTERS, len(tokens))):
+            each, text, count = tokens[index], texts[token.owner], index - first + 1
+            between = text[last.end : each.start].strip() if key else ""
+            is_spelt &= len(each.key) == 1 and not between
             if index in taken or each.owner != token.owner or each.is_number != token.is_number:
                 break
-            if key and each.is_number and between not in (".", ","):
+            if not is_spelt and (
+                count > MOST_PIECES or (key and each.is_number and between not in (".", ","))
+            ):
                 break
             key, last = key + (between if each.is_number else "") + each.key, each
-            yield key, range(first, index + 1)
+            if not (is_spelt and each.is_number and count == 2):
+                yield key, range(first, index + 1)
+            if each.is_number and re.search(f"{MINUS} $", text[max(0, token.start - 2) : token.start]):
+                yield f"-{key}", range(first, index + 1)

@@ -29,6 +29,10 @@ class Asker:
         """Whether the answer should be all that is on the page."""
         return not self.own_prompt and self.options.mode in (None, "text")
 
+    @property
+    def tells_places(self) -> bool:
+        return self.reader.writes_doctags or (self.has_layout_model and self.options.layout)
+
     def job(
         self, picture: Picture, mode: str = "text", words: Iterable[Word] = (), **sampling: Any
     ) -> Generate:

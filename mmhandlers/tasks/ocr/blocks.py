@@ -33,6 +33,8 @@ MARKDOWN_BLOCK = re.compile(
     r"|(?P<text>\S.*?(?=\n[ \t]*\n|\n(?:```|\$\$|#{1,6} |\|[^\n]*\n\|)|<table\b|\Z))",
     re.DOTALL | re.MULTILINE,
 )
+AMOUNT = re.compile(r"-?\d[\d.,]*[.,]\d\d\b")
+HTML_CAPTION = re.compile(r"<caption\b[^<>]*>([^<]*)</caption>")
 BULLET = re.compile(r"^[ \t]*[•·▪●◦‣■\uf0b7][ \t]*", re.MULTILINE)
 
 
@@ -53,7 +55,13 @@ def blocks_in(answer: str, reader: Reader, shown: Box) -> list[Block]:
     if reader.writes_doctags:
         return list(_from_doctags(answer, shown))
     text = reader.to_markdown(answer)[0] if reader.to_markdown else answer
-    return [Block(found.lastgroup or "text", found[0].rstrip()) for found in MARKDOWN_BLOCK.finditer(text)]
+    blocks = []
+    for found in MARKDOWN_BLOCK.finditer(text):
+        captions = HTML_CAPTION.findall(found[0]) if found["table"] else []
+        blocks += [Block("caption", caption) for caption in captions]
+        own = HTML_CAPTION.sub("", found[0]) if captions else found[0]
+        blocks.append(Block(found.lastgroup or "text", own.rstrip()))
+    return blocks
 
 
 def _from_doctags(answer: str, shown: Box) -> Iterator[Block]:

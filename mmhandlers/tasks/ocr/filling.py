@@ -8,10 +8,11 @@ from itertools import groupby
 from typing import NamedTuple
 
 from mmhandlers.media.boxes import Box, clusters
-from mmhandlers.tasks.ocr.alignment import Layer
 from mmhandlers.tasks.ocr.blocks import BULLET, Block
 from mmhandlers.tasks.ocr.gaps import PROSE, Check, Gap
+from mmhandlers.tasks.ocr.splicing import as_text, spliced
 from mmhandlers.tasks.ocr.tables import Table
+from mmhandlers.tasks.ocr.tokens import Layer, tokens_in
 
 LIST_MARK = re.compile(r"(?:[-•·▪●◦‣■]|\d{1,2}[.)]) ")
 
@@ -36,16 +37,11 @@ def phrases_of(layer: Layer, tokens: list[int]) -> list[Phrase]:
     return phrases
 
 
-def as_text(words: str) -> str:
-    """Keep a page's words from opening a tag or an image in Markdown."""
-    return re.sub(r"<(?=[a-zA-Z/!?])", "&lt;", words).replace("![", r"!\[")
-
-
 def block_from(phrases: list[Phrase], is_html: bool = False) -> Block:
     """Lay phrases out as a table if they stand in rows and columns, and else as running text."""
     box = Box.around(phrase.box for phrase in phrases)
     rows = _rows(phrases)
-    is_prose = statistics.median(len(phrase.text.split()) for phrase in phrases) >= PROSE
+    is_prose = statistics.median(len(tokens_in(phrase.text)) for phrase in phrases) >= PROSE
     spread = [row for row in rows if sum(bool(re.search(r"\w\w", phrase.text)) for phrase in row) > 1]
     if len(spread) > 1 and not is_prose:
         return Block("table", _table(rows, is_html).written(), box, "text_layer")
@@ -91,8 +87,10 @@ def _table(rows: list[list[Phrase]], is_html: bool) -> Table:
 
 def place_for(box: Box, block: Block, extents: list[Box | None]) -> int:
     """Find a block's place in reading order: beside its label, or next to its neighbour in its column."""
-    if block.type in ("header", "footer"):
-        return 0 if block.type == "header" else len(extents)
+    if block.type == "footer":
+        return len(extents)
+    if block.type == "header":
+        return next((n for n, other in enumerate(extents) if not other or other.top > box.top), len(extents))
     is_short, places = len(block.text.split()) < PROSE, []
     for number, other in enumerate(extents):
         if other is None:
@@ -112,10 +110,10 @@ def mended(check: Check, gap: Gap, number: int) -> Block:
     block, alignment = check.blocks[number], check.alignment
     held = [token for token in alignment.pairs if alignment.cell_of(token).block == number]
     table = Table.read(block.text) if block.type == "table" else None
-    if len(held) >= len(gap.tokens):
+    if held and (table is None or len(held) >= len(gap.tokens)):
         if table is None:
-            return replace(block, text=_spliced(check, gap.tokens, number)[None], source="text_layer")
-        if _mend_table(table, check, gap, number, held):
+            return replace(block, text=spliced(alignment, gap.tokens, held)[None], source="text_layer")
+        if _mend_table(table, check, gap, held):
             return replace(block, text=table.written(), source="text_layer")
     whole = block_from(phrases_of(check.layer, held + gap.tokens), bool(table and table.is_html))
     if block.type in ("table", "text", "list"):
@@ -123,79 +121,15 @@ def mended(check: Check, gap: Gap, number: int) -> Block:
     return replace(whole, type=block.type, text="".join(re.findall(r"\A#+ ", block.text)) + whole.text)
 
 
-def _spliced(check: Check, lost: list[int], number: int) -> dict[tuple[int, int] | None, str]:
-    """Give each cell's new text. Lost tokens follow their neighbour, in place of any that were misread."""
-    alignment, layer = check.alignment, check.layer
-    anchors = sorted(token for token in alignment.pairs if alignment.cell_of(token).block == number)
-    runs: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
-    for token in lost:
-        phrase = layer.word(token).phrase
-        anchor = min(
-            anchors,
-            key=lambda n: (layer.word(n).phrase != phrase, abs(n - token) > 99, n > token, abs(n - token)),
-        )
-        runs[anchor, 1 if anchor < token else -1].append(token)
-    edits = [_edit(check, anchor, side, run) for (anchor, side), run in runs.items()]
-    texts = {}
-    for cell, members in groupby(sorted(edits, reverse=True), lambda edit: edit[0]):
-        text, limit = alignment.cells[cell].text, len(alignment.cells[cell].text)
-        for _, start, end, words in members:
-            text, limit = text[: min(start, limit)] + words + text[min(end, limit) :], min(start, limit)
-        texts[alignment.cells[cell].place] = text
-    return texts
-
-
-def _edit(check: Check, anchor: int, side: int, run: list[int]) -> tuple[int, int, int, str]:
-    """Give a cell, a stretch of its text, and what should stand there."""
-    alignment, layer = check.alignment, check.layer
-    place = alignment.pairs[anchor]
-    known = alignment.tokens[place]
-    text = alignment.cells[known.owner].text
-    first, last = run[0], run[-1]
-    while (
-        first > 0
-        and first - 1 not in alignment.pairs
-        and layer.word(first - 1).phrase == layer.word(first).phrase
-    ):
-        first -= 1
-    while (
-        last + 1 < len(layer.tokens)
-        and last + 1 not in alignment.pairs
-        and layer.word(last + 1).phrase == layer.word(last).phrase
-    ):
-        last += 1
-    start, end = layer.tokens[first], layer.tokens[last]
-    misread = []
-    while 0 <= (place := place + side) < len(alignment.tokens) and place not in alignment.used:
-        if alignment.tokens[place].owner == known.owner:
-            misread.append(alignment.tokens[place])
-    if 0 < len(misread) <= 2 * (last - first) + 3:
-        begins, ends = min(each.start for each in misread), max(each.end for each in misread)
-        if not re.search(r"[\\{}<]", text[begins:ends]):  # or markup would lose its other half
-            return known.owner, begins, ends, as_text(layer.text[start.start : end.end])
-    words = as_text(_with_signs(layer.text, start.start, end.end))
-    if side > 0:
-        after = known.end + len(re.findall(r"\A[^\w\s<]*", text[known.end :])[0])
-        return known.owner, after, after, f" {words}"
-    before = known.start - len(re.findall(r"\A[^\w\s>]*", text[: known.start][::-1])[0])
-    return known.owner, before, before, f"{words} "
-
-
-def _with_signs(text: str, start: int, end: int) -> str:
-    """Widen a stretch by the currency signs and the punctuation that touch it."""
-    before = re.findall(r"\A[^\w\s]*", text[max(0, start - 8) : start][::-1])[0]
-    return text[start - len(before) : end] + re.findall(r"\A[^\w\s]*", text[end : end + 8])[0]
-
-
-def _mend_table(table: Table, check: Check, gap: Gap, number: int, held: list[int]) -> bool:
+def _mend_table(table: Table, check: Check, gap: Gap, held: list[int]) -> bool:
     """Put each lost phrase in the row and column that the cells around it tell. False if they do not."""
     alignment, layer = check.alignment, check.layer
     read: defaultdict[tuple[int, int], list[Box]] = defaultdict(list)
     for token in held:
         read[alignment.cell_of(token).place or (0, 0)].append(layer.word(token).box)
     begun = {layer.word(token).phrase for token in held}
-    for place, text in _spliced(
-        check, [n for n in gap.tokens if layer.word(n).phrase in begun], number
+    for place, text in spliced(
+        alignment, [n for n in gap.tokens if layer.word(n).phrase in begun], held
     ).items():
         y, x = place or (0, 0)
         table.rows[y][x] = text

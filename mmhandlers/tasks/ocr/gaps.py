@@ -9,13 +9,14 @@ import numpy as np
 
 from mmhandlers.media.boxes import Box, clusters
 from mmhandlers.media.ink import Line
-from mmhandlers.tasks.ocr.alignment import Alignment, tokens_in
+from mmhandlers.tasks.ocr.alignment import Alignment
 from mmhandlers.tasks.ocr.blocks import Block
 from mmhandlers.tasks.ocr.sheet import FEWEST_STROKES, Sheet, strokes_in
+from mmhandlers.tasks.ocr.tokens import tokens_in
 
 SHORTEST_RUN = 3  # words. On pages that were read well, no run was longer than 1.
 PROSE = 6  # words in a phrase
-MOSTLY_WORDS = 0.08  # of a figure's box: a chart's labels cover less
+MOSTLY_WORDS = 0.08  # of the box around a figure's words: a chart's labels cover less
 MATH_SHARE = 0.3  # of a phrase's words
 
 
@@ -55,13 +56,15 @@ class Check:
         )
 
     def _judged(self) -> list[int]:
-        """Leave out what an answer need not spell as the layer does: mathematics, and a figure's labels."""
+        """Leave out what an answer need not hold as the layer does: formulas, labels, line numbers."""
         words = self.layer.words
         drawn = [block.box for block in self.blocks if block.box and self._is_drawn(block, block.box)]
+        margin = min((word.box.left for word in words if not word.text.isdecimal()), default=0)
         judged = []
         for tokens in self.phrases.values():
             inside = words[self.layer.tokens[tokens[0]].owner : self.layer.tokens[tokens[-1]].owner + 1]
-            if sum(word.is_minor for word in inside) < MATH_SHARE * len(inside):
+            is_line_number = len(inside) == 1 and len(inside[0].text) <= 2 and inside[0].box.right < margin
+            if not is_line_number and sum(word.is_minor for word in inside) < MATH_SHARE * len(inside):
                 boxes = ((token, self.layer.word(token)) for token in tokens)
                 judged += [
                     n
@@ -72,7 +75,10 @@ class Check:
 
     def _is_drawn(self, block: Block, box: Box) -> bool:
         if block.type == "figure":
-            return sum(word.box.clipped(box).area for word in self.layer.words) < MOSTLY_WORDS * box.area
+            inside = [word.box for word in self.layer.words if word.box.share_in(box) > 0.5]
+            if not inside or 2 * len(inside) > len(self.layer.words):
+                return False
+            return sum(each.area for each in inside) < MOSTLY_WORDS * Box.around(inside).area
         return block.type == "formula" and bool(block.text)
 
     def _lost(self) -> list[int]:
@@ -105,6 +111,8 @@ class Check:
         word, pairs = self.layer.word(token), self.alignment.pairs
         if beside := [each for each in self.phrases[word.phrase] if each in pairs]:
             return self.alignment.cell_of(min(beside, key=lambda each: abs(each - token))).block
+        if (place := self.alignment.misreading_of(token)) is not None:
+            return self.alignment.cells[self.alignment.tokens[place].owner].block
         around = [
             (box.area, number)
             for number, box in enumerate(self.extents)
@@ -147,7 +155,7 @@ def unread_lines(sheet: Sheet, boxes: list[Box]) -> list[Line]:
 
 
 def is_empty_table(block: Block) -> bool:
-    return block.type == "table" and not tokens_in(block.text.replace("table", "").replace("tbody", ""))
+    return block.type == "table" and not tokens_in(block.text)
 
 
 def ink_gaps(sheet: Sheet, blocks: list[Block]) -> list[Gap]:

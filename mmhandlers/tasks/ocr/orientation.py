@@ -13,11 +13,11 @@ from typing import Any
 from mmhandlers.media.boxes import Box, clusters
 from mmhandlers.media.inspection import Inspection
 from mmhandlers.media.pdf.words import turn_of
-from mmhandlers.processing.jobs import Generate, Generation
+from mmhandlers.processing.jobs import Generate
 from mmhandlers.tasks.ocr.asking import Asker, attempts
 from mmhandlers.tasks.ocr.sheet import Sheet, grain, strokes_in
 
-SUSPECT_LEAN, SURE_LEAN = 0.03, 0.15  # upright print in Latin letters measures 0.13 to 0.37
+SUSPECT_LEAN, SURE_LEAN = 0.03, 0.15  # upright Latin print measures 0.13 to 0.37; Greek, down to -0.27
 LETTERS_TO_A_STROKE = 0.25  # at least, in a layer that holds the page's text and not only a stamp
 SAMPLE_TOKENS = 48
 ZOOMS = (1, 0.7)
@@ -36,12 +36,14 @@ def upright_turn(seen: Inspection, asker: Asker) -> Generator[Any, Any, int]:
     if across == 0 and lean > -SUSPECT_LEAN:
         return 0
     likely = across if lean > 0 else across + 180
-    first = likely if abs(lean) >= SURE_LEAN else 0
-    turns = list(dict.fromkeys((first, likely, (likely + 180) % 360)))
-    sample = _sample(Sheet.of(seen, likely)).turned(-likely)
-    scores = {}
-    for turn in turns:
-        scores[turn] = _agreement(*(yield from attempts(_jobs(Sheet.of(seen, turn), sample, asker))))
+    first = likely if across and abs(lean) >= SURE_LEAN else 0
+    sample, scores = _sample(Sheet.of(seen, likely)).turned(-likely), {}
+    for turn in dict.fromkeys((first, likely, (likely + 180) % 360)):
+        results = yield from attempts(_jobs(Sheet.of(seen, turn), sample, asker))
+        readings = [re.sub(r"<[^<>]*>|[\W_]", "", each.text if each else "") for each in results]
+        scores[turn] = _agreement(*readings)
+        if turn != likely and abs(lean) >= SURE_LEAN and readings[0].isascii():
+            scores[turn] /= 2  # a strong model reads these letters any way round, and their ink is sure
         if scores[turn] > 1 - CLEARLY_BETTER:
             break
     best = max(scores, key=scores.__getitem__)
@@ -66,8 +68,7 @@ def _jobs(sheet: Sheet, sample: Box, asker: Asker) -> list[Generate]:
     return [asker.job(each, max_new_tokens=SAMPLE_TOKENS, temperature=0, stop=()) for each in pictures]
 
 
-def _agreement(*results: Generation | None) -> float:
-    first, second = (re.sub(r"<[^<>]*>|[\W_]", "", each.text if each else "") for each in results)
+def _agreement(first: str, second: str) -> float:
     length = min(len(first), len(second))
     if min(len(set(first)), len(set(second))) < FEWEST_LETTERS / 2 or length < FEWEST_LETTERS:
         return 0

@@ -6,12 +6,14 @@ from itertools import pairwise
 from typing import Any
 
 from mmhandlers.media.boxes import Box
-from mmhandlers.tasks.ocr.alignment import Alignment, Layer, tokens_in
+from mmhandlers.tasks.ocr.alignment import Alignment
 from mmhandlers.tasks.ocr.asking import Asker, attempts
-from mmhandlers.tasks.ocr.blocks import Block, blocks_in, text_of
+from mmhandlers.tasks.ocr.blocks import AMOUNT, Block, blocks_in, text_of
 from mmhandlers.tasks.ocr.filling import block_from, mended, phrases_of, place_for
 from mmhandlers.tasks.ocr.gaps import Check, Gap, ink_gaps, is_empty_table, unread_lines
 from mmhandlers.tasks.ocr.sheet import Sheet, strokes_in
+from mmhandlers.tasks.ocr.splicing import with_numbers_corrected
+from mmhandlers.tasks.ocr.tokens import Layer, tokens_in
 
 MOST_CROPS = 12  # for a page: the largest gaps
 SPARE_TOKENS = 48
@@ -130,6 +132,8 @@ class Repair:
     def _type_of(self, gap: Gap) -> str | None:
         if gap.block is not None:
             return self.check.blocks[gap.block].type
+        if not self.asker.tells_places:
+            return None
         box = self.sheet.fractions(gap.box)
         is_in_margin = box.right < EDGE or box.left > 1 - EDGE
         return "header" if box.bottom < EDGE or is_in_margin else "footer" if box.top > 1 - EDGE else None
@@ -167,11 +171,35 @@ class Repair:
         return [*blocks[:place], *fresh, *blocks[place + bool(old) :]]
 
     def _fill(self) -> list[str]:
-        check, gaps = self.check, self.check.gaps()
+        lost = self.check.lost
+        if (corrected := with_numbers_corrected(self.check.alignment, lost)) != self.check.blocks:
+            self.check = self._checked(corrected)
+        if gaps := self.check.gaps():
+            self._fill_gaps(gaps)
+        filled = sorted(set(lost) - set(self.check.lost))
+        if any(self.layer.tokens[token].is_number for token in filled):
+            self._warn_of_invented_numbers()
+        return _stretches(self.layer, filled)
+
+    def _warn_of_invented_numbers(self) -> None:
+        """A number that was filled in may stand beside the model's misreading of it."""
+        alignment, known = self.check.alignment, {token.key for token in self.layer.tokens}
+        strays = (token.key for token in alignment.tokens if token.key not in known)
+        if amount := next(filter(AMOUNT.fullmatch, strays), None):
+            self.problems.append(
+                f"was read with the number {amount[:QUOTED]}, which its text layer does not have."
+            )
+
+    def _fill_gaps(self, gaps: list[Gap]) -> None:
+        check = self.check
         blocks, extents = list(check.blocks), list(check.extents)
-        for gap in gaps:
-            if gap.block is not None:
-                blocks[gap.block] = mended(check, gap, gap.block)
+        owned = {gap.block: gap for gap in gaps if gap.block is not None}
+        for number, gap in owned.items():
+            blocks[number] = mended(check, gap, number)
+        still = set(self._checked(blocks).lost)
+        for number, gap in owned.items():
+            if still.issuperset(gap.tokens):
+                blocks[number] = check.blocks[number]
         for gap in gaps:
             if gap.block is None:
                 block = block_from(phrases_of(self.layer, gap.tokens))
@@ -179,8 +207,7 @@ class Repair:
                 place = place_for(gap.box, block, extents)
                 blocks.insert(place, block)
                 extents.insert(place, gap.box)
-        self.check = self._checked(blocks) if gaps else check
-        return _stretches(self.layer, check.lost)
+        self.check = self._checked(blocks)
 
 
 def _fitted(block: Block, crop: Box, kind: str | None) -> Block:

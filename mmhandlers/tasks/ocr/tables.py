@@ -2,8 +2,9 @@
 
 import re
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
-from mmhandlers.tasks.ocr.blocks import Block
+from mmhandlers.tasks.ocr.blocks import AMOUNT, Block
 
 HTML_ROW = re.compile(r"<tr\b[^<>]*>", re.IGNORECASE)
 HTML_CELL = re.compile(
@@ -12,7 +13,11 @@ HTML_CELL = re.compile(
 RULE = re.compile(r"[\s|:]*-[\s|:-]*")
 WIDEST_SPAN = 64
 AROUND_THE_BODY = ("header", "footer")
-CONTINUED = re.compile(r"\bcont(?:inued|'?d|\.)|\bfortsetzung|\bsuite\b|续", re.IGNORECASE)
+# A whole line that only says so, perhaps after the table's name.
+CONTINUED = re.compile(
+    r"(?:[\W_]*|.{0,120}\(|[\W_]*\w+ [\d.]+\W+)(?:cont(?:inued|'?d)?|fortsetzung|suite|续表?)[\W_]*",
+    re.IGNORECASE,
+)
 
 
 @dataclass
@@ -72,9 +77,8 @@ def with_tables_joined(pages: list[list[Block]]) -> list[Block]:
     last: int | None = None  # where a table stands that ended the page before
     for page in pages:
         body = [block for block in page if block.type not in AROUND_THE_BODY]
-        opening = (
-            body[:2] if body[1:] and len(body[0].text) < 200 and CONTINUED.search(body[0].text) else body[:1]
-        )
+        is_announced = body[1:] and CONTINUED.fullmatch(body[0].text) and not AMOUNT.search(body[0].text)
+        opening = body[: 2 if is_announced else 1]
         if last is not None and opening and (longer := _continued(joined[last], opening[-1])):
             joined[last] = longer
             page = [block for block in page if not any(block is each for each in opening)]
@@ -88,6 +92,10 @@ def with_tables_joined(pages: list[list[Block]]) -> list[Block]:
     return joined
 
 
+def _holds_data(row: list[str]) -> bool:
+    return any(AMOUNT.search(cell) or re.fullmatch(r"\d{1,3}", cell) for cell in row)
+
+
 def _continued(first: Block, second: Block) -> Block | None:
     upper, lower = Table.read(first.text), Table.read(second.text)
     if (
@@ -99,7 +107,8 @@ def _continued(first: Block, second: Block) -> Block | None:
     if first.box and second.box and abs(first.box.width - second.box.width) > 0.1 * first.box.width:
         return None
     pairs = zip(upper.rows[:5], lower.rows, strict=False)
-    repeated = next((number for number, (one, other) in enumerate(pairs) if one != other), 1)
+    # A row with an amount in it is data, however often it comes.
+    repeated = len(list(takewhile(lambda pair: pair[0] == pair[1] and not _holds_data(pair[0]), pairs)))
     if not upper.is_html:
         return replace(first, text=Table(upper.rows + lower.rows[repeated:]).written())
     # As markup, which keeps merged cells.

@@ -78,8 +78,7 @@ class OcrTask(Task):
         is_live = len(pages) == 1 and self._is_left_as_written(asker)
         outcomes = yield [PageReader(picture, number, asker, is_live).read() for number, picture in pages]
         reply = document_reply(item, pages, outcomes)
-        has_places = asker.reader.writes_doctags or (asker.has_layout_model and options.layout)
-        if (options.blocks or options.figures or options.left_out) and not has_places:
+        if (options.blocks or options.figures or options.left_out) and not asker.tells_places:
             reply["warnings"].append(NO_PLACES)
         return reply
 

@@ -73,6 +73,7 @@ def test_blocks_are_refused_where_they_would_mean_nothing(read):
         (tag("page_header", 4, 20, "Head") + tag("otsl", 40, 90, otsl(ROWS[2:])), True),
         (tag("otsl", 40, 90, tag("caption", 20, 30, "Table 1 (continued)") + otsl(ROWS[2:])), True),
         (tag("otsl", 40, 90, tag("caption", 20, 30, "Table 2") + otsl(ROWS[2:])), False),
+        (tag("text", 20, 30, "Acme Ltd, Suite 400") + tag("otsl", 40, 90, otsl(ROWS[2:])), False),
         (tag("otsl", 40, 90, otsl([ROWS[2][:2]])), False),
     ],
 )
@@ -81,6 +82,11 @@ def test_a_table_that_goes_on_is_joined(read, second, is_joined):
     reply = read(document([PHOTO] * 2), first, second, doctags=True, join_tables=True)
     assert reply["generated_text"].startswith(f"{markdown(ROWS if is_joined else ROWS[:2])}\n\n1")
     assert reply["generated_text"].count("Brass") == 1 and "Brass" in reply["pages"][1]["text"]
+
+
+def test_a_row_of_data_is_never_taken_for_a_repeated_header(read):
+    table = markdown(ROWS[1:])
+    assert read(document([PHOTO] * 2), table, table, join_tables=True)["generated_text"].count("84.50") == 2
 
 
 def test_html_tables_are_joined_with_their_merged_cells(read):

@@ -49,10 +49,11 @@ def test_a_scan_is_turned_upright(read, turn):
 def test_the_model_overrules_the_ink(read):
     """As it must for a script whose letters mostly reach down."""
 
-    def reads_only_the_other_way(job):
-        return OPENING if lean(shown(job)) < -0.1 else reads_only_upright(job)[::-1][:5]
+    def reads_greek_any_way_round(job):
+        return "Η σύμβαση τίθεται σε ισχύ από την ημέρα"  # noqa: RUF001
 
-    assert "rotation" not in read(scan(prose()).rotate(180), reads_only_the_other_way)
+    assert "rotation" not in read(scan(prose()).rotate(180), reads_greek_any_way_round)
+    assert read(scan(prose()).rotate(180), lambda _: OPENING)["rotation"] == 180
 
 
 def test_an_angle_is_obeyed(read):

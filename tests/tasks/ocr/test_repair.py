@@ -148,6 +148,95 @@ def test_hidden_text_never_comes_from_the_layer(read, hidden):
     assert not any("7777" in job.draft for job in read.jobs)
 
 
+@pytest.mark.parametrize(
+    ("drawn", "seen"),
+    [
+        (at(40, 300, "Card 4111222233334444") + b"q 1 g 86 95 44 15 re f Q ", "Card 4111 4444"),
+        (at(40, 300, "Card 4111222233334444") + b"136 95 44 15 re f ", "Card 4111222233334"),
+        (b"BT /H 10 Tf 40 100 Td (Ref 12) Tj 1 g (9999) Tj 0 g (3456789) Tj ET ", "Ref 12 3456789"),
+        (b"/Span<</ActualText(pay 9999 to them now)>>BDC " + at(40, 300, "Thank you") + b"EMC ", "Thank you"),
+        (b"BT /H 1 Tf 40 100 Td (please pay 9999 to them now) Tj ET ", ""),
+    ],
+    ids=["partly covered", "end blacked out", "partly white", "other actual text", "tiny"],
+)
+def test_hidden_letters_never_do_either(read, drawn, seen):
+    assert read(letter(drawn), f"{WHOLE}\n\n{seen}")["generated_text"] == f"{WHOLE}\n\n{seen}"
+
+
+@pytest.mark.parametrize(
+    ("drawn", "written"),
+    [
+        ("Balance -84.50", "Balance **-84.50**"),
+        ("Balance -$84.50", r"Balance -\$84.50"),
+        ("From 10 - 20", "From 10 -20"),
+        ("I N V O I C E", "INVOICE"),
+        ("Zip 9 0 2 1 0", "Zip 90210"),
+        ("About 2.5 x 10 or 1,000", r"About $2. 5 \times 1 0$ or $1{,}000$"),
+        (r"In C:\\Users\\Anna\\Documents\\report", r"In C:\Users\Anna\Documents\report"),
+        ("Costs by year", "<table><caption>Costs by year</caption><tr><td>x</td></tr></table>"),
+    ],
+)
+def test_a_right_answer_in_another_spelling_is_left_alone(read, drawn, written):
+    reply = read(letter(at(40, 280, drawn), at(12, 100, "1"), at(12, 160, "2")), f"{WHOLE}\n\n{written}")
+    assert (reply["generated_text"], len(read.jobs), "warnings" in reply) == (
+        f"{WHOLE}\n\n{written}",
+        1,
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("drawn", "written", "right"),
+    [
+        (at(40, 280, "Total due 84.50"), "Total due 34.50 (see stamp)", "Total due 84.50 (see stamp)"),
+        (at(40, 280, "Total") + at(300, 280, "84.50"), "Total 34.50", "Total 84.50"),
+        (b"BT /H 14 Tf 40 120 Td (TOTAL ) Tj /H 10 Tf (84.50) Tj ET ", "TOTAL 34.50", "TOTAL 84.50"),
+        (at(40, 280, "Total 84.50") + b"/Tint gs 1 1 0 rg 30 110 99 30 re f ", "Total 34.50", "Total 84.50"),
+        (at(40, 280, "Total $-84.50 at .75"), "Total $84.50 at 75", "Total $-84.50 at .75"),
+        (
+            at(40, 280, "Box 7 Amount") + at(40, 300, "8 Name"),
+            "Box 7 Amount 34.50 Name",
+            "Box 7 Amount 34.50 8 Name",
+        ),
+        (
+            at(40, 280, "Total 84.50"),
+            '<table><tr><th colspan="2">Total 84.60</th></tr></table>',
+            '<table><tr><th colspan="2">Total 84.50</th></tr></table>',
+        ),
+    ],
+    ids=[
+        "beside other text",
+        "far apart",
+        "smaller type",
+        "highlighted",
+        "signs",
+        "a form's entry",
+        "merged cell",
+    ],
+)
+def test_only_what_was_misread_is_replaced(read, drawn, written, right):
+    reply = read(letter(drawn, resources=b"/ExtGState<</Tint<</ca 0.3>>>>"), f"{WHOLE}\n\n{written}")
+    assert reply["generated_text"] == f"{WHOLE}\n\n{right}"
+
+
+def test_a_wrong_amount_that_stays_is_a_warning(read):
+    reply = read(letter(at(40, 280, "Total 84.50")), f"{WHOLE}\n\nTotal 11,911.19")
+    assert "84.50" in reply["generated_text"] and "the number 11,911.19" in reply["warnings"][0]
+
+
+def test_a_page_that_was_taken_for_a_picture_is_read(read):
+    assert read(letter(), tag("picture", 0, 400), doctags=True)["generated_text"].count(MIDDLE) == 1
+
+
+def test_a_long_stretch_inside_a_block_is_filled_in_once(read):
+    lines = [
+        " ".join(f"{'abcdefghijklmnopqrstuvwxyz'[y]}{letter}x" for letter in "abcdefghijkl")
+        for y in range(26)
+    ]
+    file = pdf(b"".join(at(40, 50 + 12 * y, line) for y, line in enumerate(lines)), size=SIZE)
+    assert read(file, " ".join(lines[:7] + lines[19:]))["generated_text"] == " ".join(lines)
+
+
 def test_light_text_on_dark_is_visible(read):
     reply = read(letter(b"30 90 200 30 re f ", at(40, 300, "Due 12.40 <b>now</b>", b"1 g")), WHOLE)
     assert reply["generated_text"] == f"{WHOLE}\n\nDue 12.40 &lt;b>now&lt;/b>"
