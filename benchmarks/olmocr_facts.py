@@ -82,20 +82,21 @@ def main() -> None:
         pages[fact["pdf"], fact["page"]].append(fact)
         totals[fact["type"]] += 1
     handler = EndpointHandler(options.model, task="ocr", request_timeout=7200)
-    passed = {way: Counter() for way in WAYS}
-    for (name, page), facts in pages.items():
-        file, counts = (options.folder / "pdfs" / name).read_bytes(), []
-        for way, settings in WAYS.items():
-            (reply,) = handler({"image": file, "pages": page, **settings})
-            right = [fact["type"] for fact in facts if holds(fact, reply.get("generated_text", ""))]
-            passed[way].update(right)
-            counts.append(len(right))
-        print(f"{name}, page {page}: {counts} of {len(facts)}", flush=True)
+    items = [{"image": (options.folder / "pdfs" / name).read_bytes(), "pages": page} for name, page in pages]
     print(
         f"| | {' | '.join(f'{kind} ({count})' for kind, count in totals.items())} | All ({totals.total()}) |"
     )
-    for way, counts in passed.items():
-        print(f"| {way} | {' | '.join(str(counts[kind]) for kind in totals)} | {counts.total()} |")
+    for way, settings in WAYS.items():
+        replies = handler({"inputs": items, **settings})
+        passed = Counter(
+            fact["type"]
+            for facts, reply in zip(pages.values(), replies, strict=True)
+            for fact in facts
+            if holds(fact, reply.get("generated_text", ""))
+        )
+        print(
+            f"| {way} | {' | '.join(str(passed[kind]) for kind in totals)} | {passed.total()} |", flush=True
+        )
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ from mmhandlers.tasks.ocr.tokens import MINUS, Layer, Token, tokens_in
 
 RUNS = (6, 3, 2, 1)  # the longest are paired first, so that context tells equal numbers apart
 NEAREST = 24  # places that are weighed for a run
+PARAGRAPH = 200  # characters
 MOST_PIECES, MOST_LETTERS = 3, 32  # of one word that was spaced out
 INLINE_MATH = re.compile(r"\$[^$\n]{0,300}?[\\^_{][^$\n]{0,300}\$")
 
@@ -74,11 +75,22 @@ class Alignment:
         near = places[max(0, middle - NEAREST) : middle + NEAREST]
         free = [place for place in near if self.used.isdisjoint(range(place, place + length))]
 
-        def distance(place: int) -> tuple[bool, int]:
+        def is_outside(place: int) -> bool | None:
             box = self.blocks[self.cells[self.tokens[place].owner].block].box
-            return bool(box and not self.layer.word(token).box.share_in(box)), abs(place - expected)
+            return box and not self.layer.word(token).box.share_in(box)
 
-        return min(free, key=distance, default=len(self.tokens))
+        def is_chance(place: int) -> bool:
+            """A word or two of a skipped line also turn up in other paragraphs."""
+            if (
+                length > 2
+                or abs(place - expected) <= NEAREST
+                or len(self.cells[self.tokens[place].owner].text) < PARAGRAPH
+            ):
+                return False
+            return not self.tokens[place].is_number if is_outside(place) is None else bool(is_outside(place))
+
+        likely = (place for place in free if not is_chance(place))
+        return min(likely, key=lambda n: (bool(is_outside(n)), abs(n - expected)), default=len(self.tokens))
 
     def _pair_respaced(self) -> None:
         """Pair what differs only in its spaces: "[1,2]" and "[1, 2]", or "data set" and "dataset"."""
@@ -89,7 +101,9 @@ class Alignment:
         whole = [token._replace(owner=0) for token in self.layer.tokens]
         for key, span in _joined(whole, set(self.pairs), [self.layer.text]):
             while places[key] and not any(token in self.pairs for token in span):
-                if self.used.isdisjoint(found := places[key].pop()):
+                found = places[key].pop()
+                is_respaced = self.tokens[found[0]].key != whole[span[0]].key  # or it was weighed already
+                if is_respaced and self.used.isdisjoint(found):
                     self.pairs |= dict.fromkeys(span, found[0])
                     self.used.update(found)
 

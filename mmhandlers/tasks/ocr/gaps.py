@@ -96,8 +96,9 @@ class Check:
 
     def gaps(self) -> list[Gap]:
         owned: defaultdict[int | None, list[int]] = defaultdict(list)
-        for token in self.lost:
-            owned[self._owner(token)].append(token)
+        for _, members in groupby(self.lost, lambda token: self.layer.word(token).phrase):
+            tokens = list(members)
+            owned[self._owner(tokens[0])] += tokens
         alone = self._gathered(owned.pop(None, []))
         gaps = [
             Gap(Box.around(self.layer.word(token).box for token in tokens), None, tokens) for tokens in alone
@@ -113,10 +114,11 @@ class Check:
             return self.alignment.cell_of(min(beside, key=lambda each: abs(each - token))).block
         if (place := self.alignment.misreading_of(token)) is not None:
             return self.alignment.cells[self.alignment.tokens[place].owner].block
+        line = Box.around(self.layer.word(each).box for each in self.phrases[word.phrase])
         around = [
             (box.area, number)
             for number, box in enumerate(self.extents)
-            if box and self.blocks[number].type not in ("figure", "formula") and word.box.share_in(box) > 0.5
+            if box and self.blocks[number].type not in ("figure", "formula") and line.share_in(box) > 0.5
         ]
         return min(around)[1] if around else None
 
@@ -129,8 +131,11 @@ class Check:
         if not boxes:
             return []
         height = statistics.median(min(box.height, box.width) for box in boxes)
-        groups, short = [], []
-        for members in clusters(boxes, height, 1.5 * height):
+        rows = clusters([box.grown(0, -box.height / 4) for box in boxes], 1e6, 0)
+        groups, short = [], [n for row in rows if sum(len(phrases[n]) < PROSE for n in row) > 2 for n in row]
+        rest = sorted(set(range(len(boxes))) - set(short))
+        for found in clusters([boxes[n] for n in rest], height, 1.5 * height):
+            members = [rest[n] for n in found]
             if any(len(phrases[n]) >= PROSE or self.layer.word(phrases[n][0]).turn for n in members):
                 groups.append(members)
             else:

@@ -112,7 +112,7 @@ class PageReader:
         ask = partial(asker.job, picture, options.mode or "text", sheet.words if sheet else ())
         (result,) = yield [Live(**vars(ask())) if self.is_live else ask()]
         if sheet and sheet.lines and options.verify and asker.transcribes:
-            for temperature in RETRY_TEMPERATURES:
+            for temperature in RETRY_TEMPERATURES[: 1 if sheet.words else None]:  # a layer can mend the rest
                 if result.finish_reason == "repetition":
                     (again,) = yield from attempts(
                         [ask(temperature=temperature, top_p=1.0, top_k=0, seed=options.seed or 0)]

@@ -1,5 +1,6 @@
 """Check a page's blocks, read again what they lack, and fill in the rest from the text layer."""
 
+from collections import Counter
 from collections.abc import Generator
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -75,12 +76,15 @@ class Repair:
     def _drop_repeats(self) -> None:
         """Drop a block that repeats another, where the page has its words only once."""
         alignment, blocks = self.check.alignment, self.check.blocks
-        holding = {alignment.cell_of(token).block for token in alignment.pairs}
-        texts = {blocks[number].text for number in holding}
+        held = Counter(alignment.cell_of(token).block for token in alignment.pairs)
+        most = {
+            block.text: held[number]
+            for number, block in sorted(enumerate(blocks), key=lambda each: held[each[0]])
+        }
         kept = [
             block
             for number, block in enumerate(blocks)
-            if number in holding or block.text not in texts or (block.box and self._has_other_ink(block.box))
+            if 4 * held[number] >= most[block.text] or (block.box and self._has_other_ink(block.box))
         ]
         if len(kept) < len(blocks):
             self.check = self._checked(kept)
@@ -177,7 +181,7 @@ class Repair:
         if gaps := self.check.gaps():
             self._fill_gaps(gaps)
         filled = sorted(set(lost) - set(self.check.lost))
-        if any(self.layer.tokens[token].is_number for token in filled):
+        if any(self.layer.tokens[token].is_number for token in lost):
             self._warn_of_invented_numbers()
         return _stretches(self.layer, filled)
 

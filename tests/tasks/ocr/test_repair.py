@@ -118,7 +118,7 @@ def test_every_amount_survives_any_damage_to_a_table(read, seed):
     assert Counter(re.findall(r"[\d.]+", reply["generated_text"])) >= Counter(
         re.findall(r"[\d.]+", markdown(rows))
     )
-    assert "warnings" not in reply
+    assert ("7.77" in reply["generated_text"]) == ("the number 7.77" in "".join(reply.get("warnings", ())))
 
 
 @pytest.mark.parametrize(
