@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, Protocol, TypeVar
@@ -20,12 +20,13 @@ from mmhandlers.pipeline.deadline import check_time, time_is_up
 from mmhandlers.pipeline.details import with_details
 from mmhandlers.pipeline.openings import LOOK_SECONDS, Openings
 from mmhandlers.pipeline.rounds import Agenda, Branch, Slot
+from mmhandlers.pipeline.work import OnText, Work, tell_final_text
 from mmhandlers.processing.builder import Prompt
 from mmhandlers.processing.jobs import AnyJob, Generate, Predict, Result
 from mmhandlers.processing.schema_trial import try_schema
 from mmhandlers.tasks.base import Outcome, Rounds, Task, culprit, joining_for
 from mmhandlers.tasks.progress import Progress
-from mmhandlers.tasks.steps import Compute, Live
+from mmhandlers.tasks.steps import Compute
 
 ENCODERS = 2
 BACKLOG_REQUESTS = 2  # all requests together may have as much waiting for the engine as so many may each
@@ -48,21 +49,12 @@ class AnyEngine(Protocol):
     def is_serving_others(self, check_wanted: Callable[[], None]) -> bool: ...
 
 
-@dataclass
-class _Work:
-    """An item that is being answered."""
-
-    item: Item
-    media_seconds: float = 0.0
-    progress: Progress | None = None
-
-
 class Run:
     """Answers the items of one request. The task's code runs on the caller's thread and on the loaders'.
 
     `on_text` is told an item, the index of a job and the next piece of its text. It runs on the engine's
     thread, so it must be quick. Only the outcome is sure to hold the last of the text. Of a task with its own
-    `run`, it is told only that the model writes, by empty pieces.
+    `run` and no `_joining`, it is told only that the model writes, by empty pieces.
     """
 
     def __init__(
@@ -70,7 +62,7 @@ class Run:
         task: Task,
         engine: AnyEngine,
         budget: Budget,
-        on_text: Callable[[Item, int, str], None] | None = None,
+        on_text: OnText | None = None,
     ) -> None:
         self.on_text = on_text
         self.task = task
@@ -80,8 +72,8 @@ class Run:
         # No method: the engine would then hold the task's generators, and might be the one to close them.
         self._check_time = partial(check_time, budget)
         self._time_is_up = partial(time_is_up, budget)
-        self._works: dict[int, _Work] = {}
-        self._agenda = Agenda(task, self._time_is_up, partial(_tell_text, self._works))
+        self._works: dict[int, Work] = {}
+        self._agenda = Agenda(task, self._time_is_up, partial(tell_final_text, self._works))
         self._outcomes: dict[int, Outcome] = {}
         self._queued: dict[Future[Result], tuple[Slot, int]] = {}  # with the prompt's bytes
         self._ended: SimpleQueue[Future[Result]] = SimpleQueue()
@@ -111,7 +103,7 @@ class Run:
             return None
         branch = Branch(_reply_to(loaded, self.task), (number,))
         branch.advance(self.task, self._time_is_up)
-        self._works[number] = work = _Work(loaded, time.perf_counter() - began)
+        self._works[number] = work = Work(loaded, time.perf_counter() - began)
         if self.on_text and (type(self.task).run is Task.run or joining_for(self.task, loaded)):
             work.progress = Progress(partial(self.on_text, loaded), branch.size)
         return branch
@@ -154,9 +146,10 @@ class Run:
         (slot, job), began = asked, time.perf_counter()
         step = job.function if isinstance(job, Compute) else partial(self._prompt_for, job)
         prompt = self._time_is_up() or on_a_passing_thread(_attempt, step)
-        if isinstance(prompt, Prompt):
-            prompt = self._watched(slot, job, prompt)
-        self._works[slot.path[0]].media_seconds += time.perf_counter() - began
+        work = self._works[slot.path[0]]
+        if self.on_text and isinstance(prompt, Prompt):
+            prompt = work.watched(prompt, slot, job, self.on_text)
+        work.media_seconds += time.perf_counter() - began
         return slot, self._or_late(prompt)
 
     def _prompt_for(self, job: AnyJob) -> Prompt:
@@ -181,14 +174,6 @@ class Run:
                 group, size = [], 0
         if group:
             yield group
-
-    def _watched(self, slot: Slot, job: AnyJob, prompt: Prompt) -> Prompt:
-        if not (tell := self.on_text):
-            return prompt
-        work = self._works[slot.path[0]]
-        wrote = partial(work.progress.wrote, slot.path[1]) if work.progress else partial(tell, work.item, 0)
-        is_live = work.progress and (len(slot.path) == 2 or isinstance(job, Live))
-        return replace(prompt, on_text=wrote if is_live else lambda _: wrote(""))
 
     def _submit(self, group: list[tuple[Slot, Prompt]]) -> None:
         """Queue a group, and return when there is room for another, which is prepared while this one runs."""
@@ -239,13 +224,6 @@ class Run:
                 )
                 outcome = _attempt(step, blamed=culprit(self.task))
             self._outcomes[branch.path[0]] = outcome
-
-
-def _tell_text(works: dict[int, _Work], branch: Branch) -> None:
-    """Stream the text of a generator of an item's first round, now that it is final."""
-    number, place, *deeper = branch.path
-    if not deeper and (progress := works[number].progress) and hasattr(branch.returned, "text"):
-        progress.finished(place, branch.returned.text)
 
 
 def _reply_to(item: Item, task: Task) -> Rounds:
