@@ -11,11 +11,11 @@ demo: .venv/installed
 		--image .venv/demo.png --text "What shape is this, and what colour?" -o max_pixels=262144
 
 test: .venv/installed
-	$(BIN)/pytest -q $(ARGS)
+	$(BIN)/pytest -q $(ARGS) $(NEWEST_ARGS)
 
 # The offline tests again, on the versions that Inference Endpoints ends up with.
 test-host: .venv-host/installed
-	HF_HUB_OFFLINE=1 $(HOST_BIN)/pytest -q -m "not download" $(ARGS)
+	HF_HUB_OFFLINE=1 $(HOST_BIN)/pytest -q -m "not download" $(ARGS) $(HOST_ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

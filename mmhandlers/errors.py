@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 
 logger = logging.getLogger(__name__)
 
@@ -63,9 +64,10 @@ class OutOfMemory(InferenceError):
     """Memory ran out. It is worth another try with more room."""
 
 
-def json_fault(error: json.JSONDecodeError) -> str:
+def json_fault(error: json.JSONDecodeError, shows_words: bool = True) -> str:
     """Say where JSON breaks, and show what stands there: a fence, a comment or a curly quote, for example."""
     there = error.doc[error.pos : error.pos + SHOWN_CHARACTERS]
+    there = there if shows_words else re.sub(r"\w+", "…", there)
     shown = f"which reads {there!r}" if there else "where it ends"
     line = f"line {error.lineno} " if "\n" in error.doc.rstrip() else ""
     return f"{error.msg.removesuffix(' at')} at {line}column {error.colno}, {shown}"

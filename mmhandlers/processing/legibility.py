@@ -25,4 +25,5 @@ def _is_illegible(notes: Notes, size: Size, scale: float) -> bool:
     if notes.type_pixels:
         return notes.type_pixels * scale < LEGIBLE_PIXELS
     short, long = sorted(size)
-    return long >= STRIP_RATIO * short and short * scale < min(NARROWEST_STRIP, short / 2)
+    is_strip = long >= STRIP_RATIO * short and short >= NARROWEST_STRIP  # a narrower one holds no such lines
+    return is_strip and short * scale < min(NARROWEST_STRIP, short / 2)

@@ -7,7 +7,7 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp
 
-from mmhandlers.server import host, like_host, mistral
+from mmhandlers.server import host, like_host, ocr
 from mmhandlers.server.gate import Gate, Guarded
 from mmhandlers.server.monitoring import Monitored
 from mmhandlers.server.openai import chat, transcriptions, vectors
@@ -46,7 +46,7 @@ def build_app(gate: Gate) -> ASGIApp:
             "/v1/chat/completions": chat.complete,
             "/v1/embeddings": vectors.embed,
             "/v1/rerank": vectors.rerank,
-            "/v1/ocr": mistral.read_document,
+            "/v1/ocr": ocr.read_document,
             "/v1/audio/transcriptions": transcriptions.transcribe,
         }
     routes += [Route(path, Guarded(gate, answer), methods=["POST"]) for path, answer in running.items()]

@@ -44,7 +44,7 @@ def parse_json(text: str | bytes, what: str = "The body") -> Any:
         try:
             json.loads(text if len(text) <= SHOWN_BYTES else "0")
         except json.JSONDecodeError as error:
-            cause = json_fault(error)
+            cause = json_fault(error, shows_words=False)  # a reply may end up in a proxy's log
     raise InputError(f"{what} is not valid JSON in UTF-8: {cause}.")
 
 

@@ -71,6 +71,7 @@ class TestSmolVLM:
 
     def test_gives_the_plain_recipes_text(self, model, samples):
         image = Image.open(samples / "photo_rocket.jpg")
+        del image.info["icc_profile"]  # Adobe RGB, which the plain recipe ignores
         inputs = recipes.image_inputs(SMOLVLM, image, "What is it?", size={"longest_edge": 512})
         body = {"image": image, "prompt": "What is it?", "max_pixels": ONE_TILE, "max_new_tokens": 12}
         assert_same_inputs(inputs_for(model, body), inputs)

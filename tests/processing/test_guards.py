@@ -126,9 +126,9 @@ def test_images_are_scaled_down_together_to_fit_the_context(handler):
 
 
 def test_an_answer_ends_with_the_context(handler):
-    length = handler("qwen2_vl")({"prompt": "a", "details": True})["usage"]["prompt_tokens"]
-    chat = handler("qwen2_vl", max_context=length + 2)
-    assert "after 2 tokens, at the end of the model's context" in chat({"prompt": "a"})["warnings"][0]
+    body = {"prompt": "a " * 300, "details": True}  # so that the start-up requests fit too
+    chat = handler("qwen2_vl", max_context=handler("qwen2_vl")(body)["usage"]["prompt_tokens"] + 2)
+    assert "after 2 tokens, at the end of the model's context" in chat(body)["warnings"][0]
 
 
 def test_a_request_past_its_deadline(handler):

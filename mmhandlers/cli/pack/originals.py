@@ -4,7 +4,7 @@ from pathlib import Path
 
 HANDLER, REQUIREMENTS = "handler.py", "requirements.txt"
 PACKAGE = Path(__file__).resolve().parents[2]
-NOT_ON_THE_HOST = {"cli", "server", "__main__.py", "__pycache__"}
+NOT_ON_THE_HOST = {"cli", "server", "__main__.py"}  # at the top of the package
 
 
 def top_file(name: str) -> bytes:
@@ -18,5 +18,7 @@ def package_files() -> dict[str, bytes]:
     return {
         f"mmhandlers/{path.as_posix()}": (PACKAGE / path).read_bytes()
         for path in paths
-        if NOT_ON_THE_HOST.isdisjoint(path.parts) and not path.name.startswith(".")
+        if path.parts[0] not in NOT_ON_THE_HOST
+        and "__pycache__" not in path.parts
+        and not path.name.startswith(".")
     }
