@@ -53,6 +53,7 @@ class _Letters:
     boxes: list[Box] = field(default_factory=list)  # in the page's units
     runs: list[_Run] = field(default_factory=list)
     is_unreadable: bool = False
+    is_attached: bool = False  # to the word before, with no space
 
 
 def visible_words(text: pdfium.PdfTextPage, drawn: np.ndarray, scale: float) -> tuple[Word, ...]:
@@ -120,7 +121,7 @@ def _split(text: pdfium.PdfTextPage, place: _Placing) -> Iterator[_Letters]:
         box = Box(*text.get_charbox(index)) if run else WHOLE
         if word.text and not (run and _goes_on(word, letter, box, run)):
             yield word
-            word = _Letters()
+            word = _Letters(is_attached=run is not None)
         if run:
             word.text += letter
             word.boxes.append(box)
@@ -184,9 +185,8 @@ def _in_phrases(found: list[tuple[_Letters, Box]], scale: float) -> Iterator[Wor
         usual = statistics.median_high(run.size for word, _ in phrase for run in word.runs)
         for word, box in phrase:
             is_minor = any(run.is_math for run in word.runs) or _runs_leftwards(word.text)
-            is_minor |= max(run.size for run in word.runs) < SMALLER * usual and bool(
-                NOTE_MARK.fullmatch(word.text)
-            )
+            is_mark = word.is_attached or NOTE_MARK.fullmatch(word.text)
+            is_minor |= bool(is_mark) and word.runs[0].size < SMALLER * usual
             is_broken = word.text[-1] in LINE_END_HYPHENS + "\xad"
             written = re.sub(f"[{LINE_END_HYPHENS}\xad]", "", word.text)
             if written:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from mmhandlers.media.pdf.words import Word
 
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\uf900-\ufaff"  # a token each
-LETTERS = rf"[^\W\d_{UNSPACED}]+"
+LETTERS = rf"[^\W\d_{UNSPACED}\u02c6-\u02cf]+"  # but the accents that TeX sets apart
 MINUS = "[-\u2212\u2013]"
 NUMBER = rf"(?:(?<![^\W_{UNSPACED}])(?<!-){MINUS}[\\$€£¥]{{0,2}})?(?:(?<![\w.)\]])\.)?\d+(?:[.,]\d+)*"
 TOKEN = re.compile(rf"{NUMBER}|[{UNSPACED}]|{LETTERS}(?:-\s?{LETTERS})*")

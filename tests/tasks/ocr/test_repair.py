@@ -219,6 +219,14 @@ def test_only_what_was_misread_is_replaced(read, drawn, written, right):
     assert reply["generated_text"] == f"{WHOLE}\n\n{right}"
 
 
+def test_note_marks_and_loose_accents_are_no_findings(read):
+    marked = (
+        b"BT /H 10 Tf 40 120 Td (By T \\303 an) Tj /H 6 Tf 4 Ts (11,12) Tj /H 10 Tf 0 Ts ( and others) Tj ET "
+    )
+    read(letter(marked), f"{WHOLE}\n\nBy Tân 11 $^{{12}}$ and others")
+    assert len(read.jobs) == 1
+
+
 def test_a_wrong_amount_that_stays_is_a_warning(read):
     reply = read(letter(at(40, 280, "Total 84.50")), f"{WHOLE}\n\nTotal 11,911.19")
     assert "84.50" in reply["generated_text"] and "the number 11,911.19" in reply["warnings"][0]
