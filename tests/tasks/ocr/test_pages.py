@@ -120,7 +120,8 @@ def test_several_documents_are_named_where_time_ran_out(read):
     assert """image[0] with 'pages': "2"; image[1] with 'pages': "1-2".""" in reply["warnings"][0]
 
 
-def test_a_long_document_holds_few_pages_at_once(read):
+@pytest.mark.parametrize("pages", [20, 200])
+def test_a_document_of_any_length_holds_few_pages_at_once(read, pages):
     size, most, count = (334, 167), [0], itertools.count()
 
     def answer(job):
@@ -129,5 +130,5 @@ def test_a_long_document_holds_few_pages_at_once(read):
             most[0] = max(most[0], len(held))
         return "Page"
 
-    reply = read(pdfs.pdf(*[pdfs.typed("Page", top=50)] * 100, size=(120, 60)), answer)
-    assert len(reply["pages"]) == 100 and 0 < most[0] <= 8
+    reply = read(pdfs.pdf(*[pdfs.typed("Page", top=50)] * pages, size=(120, 60)), answer)
+    assert len(reply["pages"]) == pages and 0 < most[0] <= 8
