@@ -23,7 +23,11 @@ SHORTEST_SECONDS = 0.07  # a network can fail on a clip of fewer than two tokens
 
 
 class AudioPrompts(PromptBuilder):
+    transcribes = False  # it takes Transcribe jobs
     only_transcribes = False
+    translates = False
+    takes_vocabulary = False
+    times_words = False  # its results are Transcriptions
 
     def __init__(self, checkpoint: Checkpoint, family: "Family") -> None:
         self.family = family
@@ -36,6 +40,10 @@ class AudioPrompts(PromptBuilder):
         """The recording in pieces that the model hears whole: its processor drops what is longer."""
         ranges = cut_at_pauses(audio.samples, audio.rate, self.window_seconds)
         return [audio.between(start, end) for start, end in ranges]
+
+    def read_transcript(self, answer: str) -> tuple[str | None, str]:
+        """Part the answer to a Transcribe job into the code of its language, if it names one, and its words."""
+        return None, answer
 
     def warm_up_jobs(self) -> list[Job]:
         rate = self.intake.sample_rate

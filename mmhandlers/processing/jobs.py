@@ -40,6 +40,14 @@ class Generate:
 
 
 @dataclass(frozen=True)
+class Transcribe(Generate):
+    """Write down one window of sound, in the form that the model was trained to transcribe in."""
+
+    translate: bool = False  # into English
+    vocabulary: str = ""  # names and spellings that may occur
+
+
+@dataclass(frozen=True)
 class Embed:
     """Turn a conversation into one vector."""
 
