@@ -19,6 +19,7 @@ INDEX_FILE = "model.safetensors.index.json"
 SINGLE_FILES = ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin")
 PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model", "spiece.model", "vocab.txt")
+TEKKEN_FILE = "tekken.json"  # Mistral's tokenizer; apart from the others, which count in digests
 # Digests are stored beside indexes, so this list must stay the same in every release.
 PROMPT_FILES = (
     *PROCESSOR_FILES,

@@ -1,12 +1,14 @@
 """What a family can say about itself. The defaults run any image-text-to-text model through generate()."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
+import torch
 import transformers
 
 from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.checkpoint.placement import Placement, choose_placement
+from mmhandlers.network.decoder import Decoder
 from mmhandlers.network.last_token import load_embedder
 from mmhandlers.network.layer_parts import LayerForm
 from mmhandlers.network.model import Model
@@ -38,7 +40,7 @@ class Family:
     max_pixels: int | None = None  # for an image, where no cap is asked for; an embedder ignores it
     stills = Stills()  # how it is shown a video, unless it reads clips; an embedder ignores it
     reader = Reader()  # its OCR prompts
-    tokens_per_second = 0  # of sound
+    tokens_per_second: float = 0  # of sound
     pooled_token: str | None = None  # what its embedders were trained to end a prompt with
 
     # The fast path
@@ -68,3 +70,7 @@ class Family:
     def split_media(self, inputs: Inputs, base: Any) -> Iterable[Piece]:
         """Take a processor's output apart into single media. `base` is the network, less its output layer."""
         return grids(inputs, base.config)
+
+    def encode_media(self, inputs: Inputs, counts: Sequence[int], decoder: Decoder) -> torch.Tensor | None:
+        """Encode pieces, joined and still on the host, into [tokens, width]. None leaves it to `forward`."""
+        return None

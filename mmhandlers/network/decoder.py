@@ -122,6 +122,8 @@ class Decoder:
 
         The first slice is its input embeddings. Qwen3-VL adds the others to its first `depth` layers.
         """
+        if (encoded := self.family.encode_media(inputs, counts, self)) is not None:
+            return encoded[None].split(list(counts), dim=1)
         ids = torch.full((1, sum(counts)), getattr(self.base.config, token_name(inputs)))
         stand_ins = {"input_ids": ids, "position_ids": torch.zeros_like(ids)}
 

@@ -42,7 +42,7 @@ class AudioPrompts(PromptBuilder):
         return [audio.between(start, end) for start, end in ranges]
 
     def read_transcript(self, answer: str) -> tuple[str | None, str]:
-        """Part the answer to a Transcribe job into the code of its language, if it names one, and its words."""
+        """Part the answer to a Transcribe job into its language's code, if it names one, and its words."""
         return None, answer
 
     def warm_up_jobs(self) -> list[Job]:
@@ -54,11 +54,12 @@ class AudioPrompts(PromptBuilder):
 class AudioChatPrompts(AudioPrompts):
     def __init__(self, checkpoint: Checkpoint, family: "Family") -> None:
         super().__init__(checkpoint, family)
-        self.chat = ChatWriter(self.processor, self.source)
+        if family.has_chat_template:  # else a subclass writes `_prompt` itself
+            self.chat = ChatWriter(self.processor, self.source)
 
     def holds(self, job: Generate) -> bool:
         """Whether one prompt can hold the whole conversation and its answer."""
-        clips = [clip for audio in parts_of(job.messages, Audio) for clip in self.windows(audio)]
+        clips = parts_of(replace_parts(job.messages, self._split), Audio)
         framing = TOKENS_AROUND_A_CLIP * (len(clips) + len(job.messages) + 2)
         answer = min(job.sampling.max_new_tokens, self.context // ANSWER_SHARE)
         return self._audio_tokens(clips) + self._text_tokens(job) + framing + answer <= self.context
@@ -75,9 +76,10 @@ class AudioChatPrompts(AudioPrompts):
         if (
             self._audio_tokens(clips) + self._text_tokens(job) > self.context
         ):  # known before the spectra are computed
+            seconds = int(self.context / self.family.tokens_per_second)
             raise LimitError(
-                f"The audio and text are more than the {self.context // self.family.tokens_per_second} s "
-                "that the context holds. Send fewer recordings in one conversation."
+                f"The audio and text are more than the {seconds} s that the context holds. "
+                "Send fewer recordings in one conversation."
             )
         shortest = math.ceil(SHORTEST_SECONDS * self.intake.sample_rate)
         samples = [np.pad(clip.samples, (0, max(0, shortest - len(clip.samples)))) for clip in clips]

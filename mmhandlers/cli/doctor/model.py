@@ -13,7 +13,7 @@ from huggingface_hub import snapshot_download
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from mmhandlers.checkpoint.adapters import check_adapter
-from mmhandlers.checkpoint.files import PROCESSOR_FILES, TOKENIZER_FILES, ModelFiles
+from mmhandlers.checkpoint.files import PROCESSOR_FILES, TEKKEN_FILE, TOKENIZER_FILES, ModelFiles
 from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.checkpoint.placement import Placement
 from mmhandlers.checkpoint.quantization import NOT_QUANTIZED
@@ -205,5 +205,5 @@ def _check_kind(task: type[Task], family: Family, model_type: str, source: str) 
 
 def _check_tokenizer(files: ModelFiles) -> None:
     """Look for its files: without them transformers builds an empty tokenizer, and raises nothing."""
-    if not any(map(files.path, TOKENIZER_FILES)):
+    if not any(map(files.path, (*TOKENIZER_FILES, TEKKEN_FILE))):
         raise StartupError(f"{files.source} has no tokenizer: copy tokenizer.json from the original model.")
