@@ -28,8 +28,10 @@ def family_of(files: ModelFiles, kind: ModelKind | None = None) -> Family:
     matches = [family for family in candidates if any(name in family.architectures for name in named or ())]
     matches += [family for family in candidates if model_type in family.model_types]
     if not matches and kind == "audio":
+        # Released versions named the first two, and scripts may look for those words.
+        names = dict.fromkeys(["Qwen2-Audio", "Whisper", *(family.name for family in candidates)])
         raise StartupError(
             f"{files.source} is a '{model_type or 'typeless'}' model, but this task needs "
-            f"{' or '.join(family.name for family in candidates)}. Check TASK."
+            f"{' or '.join(names)}. Check TASK."
         )
     return matches[0] if matches else Family()
