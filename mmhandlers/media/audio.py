@@ -2,25 +2,28 @@
 
 import io
 import math
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from itertools import groupby
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import av
 import numpy as np
 import soundfile
 
 from mmhandlers.errors import MediaError
+from mmhandlers.media import workers
 from mmhandlers.media.budget import Budget
 from mmhandlers.media.channels import BLOCK_SAMPLES, Block, Mixer
 from mmhandlers.media.failures import damaged, failing_as
 from mmhandlers.media.integrity import check_whole
 from mmhandlers.media.listening import EVERYTHING, Listening
 from mmhandlers.media.sound_streams import check_rate
+from mmhandlers.media.spool import spooled
 from mmhandlers.media.tracks import OGG_STREAM_START, PADDING_SECONDS, Track, counts_frames
 
 MAX_PEAK = 4  # float audio may overshoot 1; beyond this it is on another scale
+NEVER = 1e9  # seconds, for a stretch with no end
 SOUNDFILE_FORMATS = ("wav", "w64", "aiff", "flac", "ogg", "mp3")
 
 NOT_SAMPLES = "the samples are not a flat list of numbers. Send one channel, as floats from -1 to 1."
@@ -36,10 +39,25 @@ class Sound(NamedTuple):
     samples: np.ndarray
     start: float  # seconds on the file's clock
     warnings: tuple[str, ...] = ()  # each reads on from the name of a field
+    channels: int = 1  # that the track has
 
 
 def decode_audio(data: bytes, budget: Budget, rate: int, listening: Listening = EVERYTHING) -> Sound:
-    """Decode the chosen track, channel and stretch of a file to mono float32 at `rate`."""
+    """Decode the chosen track, channel and stretch of a file to mono float32 at `rate`, in a worker."""
+    facts: list[Any] = []
+
+    def blocks() -> Iterator[np.ndarray]:
+        for piece in workers.stream(budget, _decode, data, budget, rate, listening):
+            if isinstance(piece, np.ndarray):
+                yield piece
+            else:
+                facts.extend(piece)
+
+    return Sound(spooled(blocks()), *facts)
+
+
+def _decode(data: bytes, budget: Budget, rate: int, listening: Listening) -> Iterator[np.ndarray | tuple]:
+    """Yield the samples in blocks, and then the other fields of a Sound."""
     with failing_as(damaged("audio")):
         track = Track(data, listening.track, budget)
         wanted = listening.counted_from(track.offset)
@@ -51,11 +69,11 @@ def decode_audio(data: bytes, budget: Budget, rate: int, listening: Listening = 
         file = _open_soundfile(data, extent.sounding) if is_plain else None
         mixer = Mixer(wanted.channel)
         with closing(track.blocks(wanted) if file is None else _soundfile_blocks(file)) as blocks:
-            samples = _collect(mixer.mix(blocks), wanted, extent.reached, budget, rate)
-    if not len(samples):
+            count = yield from _paid_for(mixer.mix(blocks), wanted, extent.reached, budget, rate)
+    if not count:
         raise _empty(wanted, track.offset + extent.reached)
     start = track.offset + round(wanted.start * rate) / rate
-    return Sound(samples, start, (*track.warnings, *mixer.warnings()))
+    yield start, (*track.warnings, *mixer.warnings()), mixer.channels
 
 
 def convert_samples(
@@ -90,7 +108,7 @@ def convert_samples(
     values = values[wanted.since * source_rate : math.ceil(min(wanted.until, seconds + 1) * source_rate)]
     starts = range(0, len(values), BLOCK_SAMPLES)
     blocks = ((source_rate, values[start : start + BLOCK_SAMPLES].astype(np.float32)) for start in starts)
-    if not len(converted := _collect(blocks, wanted, seconds, budget, rate)):
+    if not len(converted := spooled(_paid_for(blocks, wanted, seconds, budget, rate))):
         raise _empty(wanted, seconds)
     return Sound(converted, round(wanted.start * rate) / rate)
 
@@ -128,51 +146,58 @@ def _soundfile_blocks(file: _SoundStream) -> Generator[Block, None, None]:
             raise MediaError(damaged("audio"))
 
 
-def _collect(
+def _paid_for(
     blocks: Iterable[Block], wanted: Listening, reached: float, budget: Budget, rate: int
-) -> np.ndarray:
-    """Pay for the expected seconds first, and settle by the samples, since packets and headers can lie."""
+) -> Generator[np.ndarray, None, int]:
+    """Yield the stretch from blocks that begin at `wanted.since`, and return its length in samples.
+
+    The expected seconds are paid first, and settled by the samples, since packets and headers can lie.
+    """
     expected = min(reached, wanted.end) - wanted.start
     paid = max(int(expected - PADDING_SECONDS), 0)  # whole seconds, so that a refund leaves no rounding error
     budget.spend("seconds", paid)
+    first, stop = (
+        round(min(time, NEVER) * rate) - wanted.since * rate for time in (wanted.start, wanted.end)
+    )
+    position = count = 0
     try:
-        samples = _join(blocks, wanted, paid, budget, rate)
-        budget.spend("seconds", len(samples) / rate - paid)
+        for block in _resampled(blocks, wanted, paid, budget, rate):
+            kept = block[max(first - position, 0) : max(stop - position, 0)]
+            position, count = position + len(block), count + len(kept)
+            if not np.isfinite(kept).all():
+                raise MediaError(NOT_FINITE)
+            yield kept
+        budget.spend("seconds", count / rate - paid)
     except Exception:
         budget.refund("seconds", paid)
         raise
-    return samples
+    return count
 
 
-def _join(blocks: Iterable[Block], wanted: Listening, paid: float, budget: Budget, rate: int) -> np.ndarray:
-    """Resample and join blocks that begin at `wanted.since`, and cut the stretch from them."""
-    output = bytearray()  # grows in place, where joining arrays would need the memory twice
+def _resampled(
+    blocks: Iterable[Block], wanted: Listening, paid: float, budget: Budget, rate: int
+) -> Iterator[np.ndarray]:
     position = float(wanted.since)
     for source_rate, run in groupby(blocks, key=lambda block: block[0]):
         resampler = av.AudioResampler("flt", "mono", rate)
-        start, count = len(output), 0
+        count = given = 0
         for _, block in run:
             count += len(block)
             budget.check_time()
             budget.check(
                 "seconds", min(position + count / source_rate, wanted.end) - wanted.start - paid - 1e-6
             )
-            output += block.tobytes() if source_rate == rate else _resample(resampler, block, source_rate)
+            output = block if source_rate == rate else _resample(resampler, block, source_rate)
+            given += len(output)
+            yield output
         if source_rate != rate:
             # Silence pushes the last samples out of the filter, even those of a clip shorter than it.
-            output += _resample(resampler, np.zeros(source_rate // 10, np.float32), source_rate)
-            del output[start + 4 * -(-count * rate // source_rate) :]
+            rest = _resample(resampler, np.zeros(source_rate // 10, np.float32), source_rate)
+            yield rest[: max(-(-count * rate // source_rate) - given, 0)]
         position += count / source_rate
-    first, stop = (
-        round(min(time, position + 1) * rate) - wanted.since * rate for time in (wanted.start, wanted.end)
-    )
-    samples = np.frombuffer(output, np.float32)[first : max(stop, 0)]
-    if not np.isfinite([samples.min(initial=0), samples.max(initial=0)]).all():
-        raise MediaError(NOT_FINITE)
-    return samples
 
 
-def _resample(resampler: av.AudioResampler, block: np.ndarray, source_rate: int) -> bytes:
+def _resample(resampler: av.AudioResampler, block: np.ndarray, source_rate: int) -> np.ndarray:
     frame = av.AudioFrame.from_ndarray(block[None], format="flt", layout="mono")
     frame.sample_rate = source_rate
-    return b"".join(piece.to_ndarray().tobytes() for piece in resampler.resample(frame))
+    return np.concatenate([block[:0], *(piece.to_ndarray()[0] for piece in resampler.resample(frame))])

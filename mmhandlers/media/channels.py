@@ -24,6 +24,7 @@ class Mixer:
     """Averages the channels of one recording. One that opposes another is replaced by it, while it does."""
 
     def __init__(self, channel: int | None = None) -> None:
+        self.channels = 0  # the most that the recording had
         self._channel = channel
         self._opposed = np.zeros((0, 0), bool)
         self._weights = np.zeros(0, np.float32)
@@ -33,6 +34,7 @@ class Mixer:
         for (rate, count), run in groupby(blocks, key=lambda block: (block[0], len(block[1]))):
             if self._channel and self._channel > count:
                 raise MediaError(f"there is no channel {self._channel}. Choose 'channel' from 1 to {count}.")
+            self.channels = max(self.channels, count)
             self._opposed = np.zeros((count, count), bool)
             self._weights = np.zeros(0, np.float32)
             moment = max(rate // MOMENTS_PER_SECOND, 1)
@@ -48,7 +50,7 @@ class Mixer:
         return [
             f"has different sound on channels {', '.join(map(str, own[:-1]))} and {own[-1]}, such as a "
             "speaker on each. They were mixed, so voices that overlap may be lost. Hear one alone with "
-            "'channel'."
+            "'channel', or transcribe each with 'channels': 'separate'."
         ]
 
     def _mono(self, samples: np.ndarray, moment: int, rate: int) -> np.ndarray:

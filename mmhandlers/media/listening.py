@@ -12,6 +12,7 @@ class Listening:
     end: float = math.inf
     track: int | None = None  # from 1; None is the one that a player takes
     channel: int | None = None  # from 1; None mixes them all
+    separate: bool = False  # each channel is a recording of its own
 
     @property
     def is_whole(self) -> bool:

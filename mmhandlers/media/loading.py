@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -31,7 +31,7 @@ from mmhandlers.media.sources import read_source
 from mmhandlers.media.video import open_video
 
 SIDE_BY_SIDE = 8  # mostly waiting on the network, so more than there are cores
-SAMPLE_BYTES = 4
+MOST_CHANNELS = 16  # to hear one by one; the file is decoded for each
 
 
 @dataclass(frozen=True)
@@ -94,18 +94,23 @@ class Loader:
     def _file(self, reference: Reference, data: bytes) -> tuple[Part, ...]:
         kind = self._kind_of(data) if reference.kind == "file" else reference.kind
         if kind == "audio":
-            return (self._audio(reference, self._listen(data)),)
+            return self._recordings(reference, data)
         if kind == "video":
             video = workers.call(self.budget, open_video, data, self.budget, self.intake.as_viewed)
             self.warnings += [f"{reference.field} {warning}" for warning in video.warnings]
             return (Video(video, reference.field, reference.sizing, self.budget),)
         return self._pictures(reference, data)
 
-    def _listen(self, data: bytes) -> Sound:
-        """Decode a recording in a worker, which may grow by the samples that the limit on seconds allows."""
-        budget, rate = self.budget, self.intake.sample_rate
-        samples = int(budget.settings.max_seconds * rate) * SAMPLE_BYTES
-        return workers.call(budget, decode_audio, data, budget, rate, self.listening, spare_bytes=samples)
+    def _recordings(self, reference: Reference, data: bytes) -> tuple[Audio, ...]:
+        decode = partial(decode_audio, data, self.budget, self.intake.sample_rate)
+        if not self.listening.separate:
+            return (self._audio(reference, decode(self.listening)),)
+        first = decode(replace(self.listening, channel=1))
+        if first.channels > MOST_CHANNELS:
+            raise MediaError(f"it has more than {MOST_CHANNELS} channels. Choose one with 'channel'.")
+        self.budget.check("seconds", (first.channels - 1) * len(first.samples) / self.intake.sample_rate)
+        others = (decode(replace(self.listening, channel=each)) for each in range(2, first.channels + 1))
+        return tuple(self._audio(reference, each, number) for number, each in enumerate([first, *others], 1))
 
     def _kind_of(self, data: bytes) -> str:
         kind = kind_of(data, self.budget)
@@ -124,9 +129,11 @@ class Loader:
             reference, convert_samples(samples, reference.sample_rate, self.budget, rate, self.listening)
         )
 
-    def _audio(self, reference: Reference, sound: Sound) -> Audio:
+    def _audio(self, reference: Reference, sound: Sound, channel: int = 1) -> Audio:
         self.warnings += [f"{reference.field} {warning}" for warning in sound.warnings]
-        return Audio(sound.samples, self.intake.sample_rate, reference.field, sound.start)
+        return Audio(
+            sound.samples, self.intake.sample_rate, reference.field, sound.start, channel, self.budget
+        )
 
     def _frame(self, reference: Reference, source: str | bytes | Image.Image) -> Picture:
         data = source if isinstance(source, Image.Image) else read_source(source, self.budget)

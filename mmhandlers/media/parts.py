@@ -163,6 +163,8 @@ class Audio:
     rate: int
     field: str
     start: float = 0.0  # seconds into the recording that was sent
+    channel: int = 1  # where each is heard alone
+    budget: Budget | None = dataclasses.field(default=None, repr=False)  # of its request
 
     @property
     def seconds(self) -> float:
@@ -174,7 +176,7 @@ class Audio:
 
     def between(self, first: int, stop: int) -> "Audio":
         """A stretch, given in samples."""
-        return Audio(self.samples[first:stop], self.rate, self.field, self.start + first / self.rate)
+        return replace(self, samples=self.samples[first:stop], start=self.start + first / self.rate)
 
 
 @dataclass(frozen=True)

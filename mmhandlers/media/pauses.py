@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from mmhandlers.media.spool import page_out
+
 SEARCH_SHARE = 1 / 3  # a cut falls in this last part of a full window
 PAUSE_SECONDS = 0.3  # longer than the silence inside a word
 SHORTEST_TAIL_SECONDS = 1.0
@@ -19,6 +21,7 @@ def cut_at_pauses(samples: np.ndarray, rate: int, window_seconds: float) -> list
         latest = min(start + window, len(samples) - int(SHORTEST_TAIL_SECONDS * rate))
         end = earliest + _quietest_moment(samples[earliest:latest], int(PAUSE_SECONDS * rate))
         ranges.append((start, end))
+        page_out(samples)
         start = end
     return [*ranges, (start, len(samples))]
 

@@ -1,6 +1,7 @@
 import io
 
 import numpy as np
+import psutil
 import pytest
 import soundfile
 
@@ -8,6 +9,7 @@ from mmhandlers.errors import LimitError, MediaError
 from mmhandlers.media import audio
 from mmhandlers.media.audio import convert_samples, decode_audio
 from mmhandlers.media.sniff import detect_kind
+from mmhandlers.media.spool import page_out
 from mmhandlers.media.tracks import Extent, Track
 from tests.media.files import AUDIO_FORMATS, budget, clip, recording, sound, tone
 
@@ -198,3 +200,13 @@ def test_bare_samples_at_the_target_rate_are_unchanged():
 def test_bad_bare_samples(samples):
     with pytest.raises(MediaError, match="samples"):
         convert_samples(samples, RATE, budget(), RATE)
+
+
+def test_a_long_recording_is_whole_but_not_held_in_memory():
+    samples = np.random.default_rng(0).uniform(-1, 1, 600 * RATE).astype(np.float32)
+    decoded = decode_audio(sound(samples, RATE, subtype="FLOAT"), budget(), RATE).samples
+    assert np.array_equal(decoded, samples)
+    before = psutil.Process().memory_info().rss
+    page_out(decoded[RATE:])
+    assert before - psutil.Process().memory_info().rss > 0.8 * samples.nbytes
+    assert np.array_equal(decoded, samples)

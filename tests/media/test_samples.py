@@ -73,7 +73,7 @@ def test_pdfs(samples, truth):
 def test_recordings(samples, truth):
     loudness = {}
     for name, data, facts in of_kind("audio", samples, truth):
-        sound, start, warnings = decode_audio(data, budget(), 16_000)
+        sound, start, warnings, _ = decode_audio(data, budget(), 16_000)
         assert (start, warnings) == (0, ()), name
         assert len(sound) / 16_000 == pytest.approx(facts["duration_s"], abs=0.02), name
         loudness[name] = sound[: len(sound) // 1600 * 1600].reshape(-1, 1600).std(axis=1)

@@ -20,18 +20,15 @@ T = TypeVar("T")
 _in_turn = threading.Lock()  # with no workers: PDFium is not thread-safe, even across documents
 
 
-def call(
-    budget: Budget, function: Callable[..., T], *arguments: Any, held_bytes: int = 0, spare_bytes: int = 0
-) -> T:
+def call(budget: Budget, function: Callable[..., T], *arguments: Any, held_bytes: int = 0) -> T:
     """Call a function in a worker.
 
-    Its cap on memory is raised by `held_bytes`, which the caller holds of the shared allowance, and by
-    `spare_bytes`, which it may turn out to need.
+    Its cap on memory is raised by `held_bytes`, which the caller holds of the shared allowance.
     """
     if not AVAILABLE:
         with _in_turn:
             return function(*arguments)
-    (result,) = Job(budget, held_bytes, spare_bytes).run(_once, (function, *arguments))
+    (result,) = Job(budget, held_bytes).run(_once, (function, *arguments))
     return result
 
 

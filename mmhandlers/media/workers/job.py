@@ -31,9 +31,9 @@ _beyond_usual = Allowance(express_share=0)
 
 
 class Job:
-    def __init__(self, budget: Budget, held_bytes: int = 0, spare_bytes: int = 0) -> None:
+    def __init__(self, budget: Budget, held_bytes: int = 0) -> None:
         self.budget = budget
-        self.held_bytes, self.spare_bytes = held_bytes, spare_bytes
+        self.held_bytes = held_bytes
         self.cap = budget.settings.decode_mb * MB
         self._files: dict[Hashable, bytes] = {}
         self._spent: defaultdict[Resource, float] = defaultdict(float)
@@ -72,7 +72,7 @@ class Job:
     ) -> Generator[Any, None, Any]:
         """Yield the worker's results, and return its error, if any."""
         channel = Channel(self.worker.end, self._name, self._find, self._watch)
-        channel.send((self.cap + self.held_bytes + self.spare_bytes, self.budget.snapshot()))
+        channel.send((self.cap + self.held_bytes, self.budget.snapshot()))
         channel.receive()
         self.worker.resting_bytes = self.worker.resting_bytes or self.worker.resident_bytes()
         self._has_begun, self._heard = True, time.monotonic()
@@ -118,7 +118,7 @@ class Job:
             cause = "it takes more than {} seconds to decode"
             raise self.budget.refusal("decode_timeout", cause, "Send a simpler or smaller one")
         beyond = self._grown_by() - self.held_bytes - sum(map(len, self._files.values()))
-        if beyond > self.cap + self.spare_bytes:
+        if beyond > self.cap:
             cause = "it takes more than {} MB of memory to decode"
             raise self.budget.refusal("decode_mb", cause, "Send a simpler or smaller one")
         if beyond > self.cap * USUAL_SHARE and not self._is_beyond_usual:
