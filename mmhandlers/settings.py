@@ -75,6 +75,7 @@ class Settings(BaseSettings):
     cuda_graphs: bool = True
     disabled_levers: Annotated[tuple[Lever, ...], NoDecode] = ()
     jpeg_draft: bool = False
+    int8_arithmetic: bool = False
 
     backend_url: str | None = None
     backend_api_key: SecretStr | None = None

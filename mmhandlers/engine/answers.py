@@ -2,7 +2,7 @@
 
 import secrets
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -15,9 +15,6 @@ from mmhandlers.errors import InferenceError
 from mmhandlers.network.model import Model
 from mmhandlers.processing.builder import Prompt
 from mmhandlers.processing.jobs import COLDEST, Embedding, FinishReason, Generation
-
-if TYPE_CHECKING:
-    from mmhandlers.engine.model_runner import ModelRunner
 
 NOT_FINITE = -1  # in place of a token
 
@@ -40,7 +37,7 @@ class Answer(Sequence, ABC):
 
     @classmethod
     @abstractmethod
-    def read_out(cls, runner: "ModelRunner", answers: list[Self], hidden: torch.Tensor) -> torch.Tensor:
+    def read_out(cls, runner: Any, answers: list[Self], hidden: torch.Tensor) -> torch.Tensor:
         """Start computing a value for each answer from its row of `hidden`, without waiting for it."""
 
     @abstractmethod
@@ -65,7 +62,7 @@ class Answer(Sequence, ABC):
 
 class VectorAnswer(Answer):
     @classmethod
-    def read_out(cls, runner: "ModelRunner", answers: list[Self], hidden: torch.Tensor) -> torch.Tensor:
+    def read_out(cls, runner: Any, answers: list[Self], hidden: torch.Tensor) -> torch.Tensor:
         return runner.model.pool(hidden).float()
 
     def accept(self, value: np.ndarray) -> bool:
@@ -98,7 +95,7 @@ class TextAnswer(Answer):
         return self.model.builder.penalised_prompt_tokens(self.prompt) + self.tokens
 
     @classmethod
-    def read_out(cls, runner: "ModelRunner", answers: list[Self], hidden: torch.Tensor) -> torch.Tensor:
+    def read_out(cls, runner: Any, answers: list[Self], hidden: torch.Tensor) -> torch.Tensor:
         return runner.sampler.sample(answers, runner.decoder.logits(hidden))
 
     def accept(self, value: int) -> bool:
@@ -142,14 +139,18 @@ class TextAnswer(Answer):
     def _finish(self, tokens: list[int], reason: FinishReason) -> None:
         text = before_stop(self.model.builder.text_of(tokens), self.sampling.stop)
         written, common = len(self.tokens), self._common()
-        common["warnings"] += ending_warnings(
-            reason, written, self.prompt.length + written >= self.model.builder.context
-        )
+        common["warnings"] += ending_warnings(reason, written, self._fills_context())
         self.future.set_result(
-            Generation(
+            self._result(
                 text=text, finish_reason=reason, completion_tokens=written, steps=self._steps, **common
             )
         )
+
+    def _fills_context(self) -> bool:
+        return self.prompt.length + len(self.tokens) >= self.model.builder.context
+
+    def _result(self, **fields: Any) -> Generation:
+        return Generation(**fields)
 
 
 def answer_for(model: Model, prompt: Prompt, check_wanted: CheckWanted) -> Answer:

@@ -18,9 +18,11 @@ from mmhandlers.engine.faults import DeviceLost
 from mmhandlers.engine.generate import PaddedBatching
 from mmhandlers.engine.predictions import Pending, Predictions
 from mmhandlers.engine.sequence import CheckWanted
+from mmhandlers.engine.speech.answer import TranscriptAnswer
 from mmhandlers.engine.startup.batching import start_batching
 from mmhandlers.engine.startup.probes import Batching
 from mmhandlers.errors import CLOSED, InferenceError, StartupError
+from mmhandlers.network.encoder_decoder import EncoderDecoder
 from mmhandlers.network.model import Model
 from mmhandlers.network.predictor import HelperPrompt, Predictor
 from mmhandlers.processing.builder import Prompt
@@ -178,6 +180,8 @@ class Engine(DeviceThread):
     def _job_for(self, prompt: Prompt, check_wanted: CheckWanted) -> Answer | Pending:
         if isinstance(prompt, HelperPrompt):
             return super()._job_for(prompt, check_wanted)
+        if isinstance(self.model, EncoderDecoder):
+            return TranscriptAnswer(self.model, prompt, check_wanted)
         return answer_for(self.model, prompt, check_wanted)
 
     def _queue(self, jobs: list[Answer | Pending]) -> None:

@@ -12,8 +12,8 @@ from mmhandlers.engine.attention.paged import PagedDecode, PagedPrefill
 from mmhandlers.engine.attention.recurrent import RecurrentDecode, RecurrentStates
 from mmhandlers.engine.batched_sampler import BatchedSampler
 from mmhandlers.engine.cuda_graph import DecodeGraphs, Shape
+from mmhandlers.engine.decoder_runner import DecoderRunner
 from mmhandlers.engine.kv_cache import PADDING_PAGE, PagedKVCache
-from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.packed_tower import packed_features
 from mmhandlers.engine.prefix_cache import PAGE
 from mmhandlers.engine.recurrent_cache import PADDING_SLOT, RecurrentCache
@@ -26,7 +26,7 @@ FIELDS = 7  # of a row: its token, seat, position, slot, length, where its pages
 PADDING_ROW = (0, 0, 0, PADDING_PAGE * PAGE, 1, 0, PADDING_SLOT)
 
 
-class PagedRunner(ModelRunner):
+class PagedRunner(DecoderRunner):
     cache: PagedKVCache
 
     def __init__(self, model: Model, encoder_bytes: int, keeps_prefixes: bool) -> None:

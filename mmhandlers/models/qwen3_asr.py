@@ -93,6 +93,7 @@ def _convolve(tower: Any, spectra: torch.Tensor) -> torch.Tensor:
 class _Prompts(AudioPrompts):
     transcribes = only_transcribes = takes_vocabulary = True
     answers_text = False
+    language_names = LANGUAGES
 
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         super().__init__(checkpoint, family)

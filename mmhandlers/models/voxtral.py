@@ -84,6 +84,7 @@ def _tokenizer(checkpoint: Checkpoint) -> Any:
 
 class _Prompts(AudioChatPrompts):
     transcribes = True
+    language_names = LANGUAGES
 
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         super().__init__(checkpoint, family)

@@ -1,20 +1,23 @@
-"""Whisper, which transcribes one window of sound at a time."""
+"""Whisper, which transcribes or translates one window of sound at a time."""
 
-from typing import Any
+import math
 
+import torch
 import transformers
-from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
+from transformers.models.whisper.tokenization_whisper import LANGUAGES, TO_LANGUAGE_CODE
 
 from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.errors import InputError
-from mmhandlers.media.parts import Audio, parts_of
 from mmhandlers.models.family import Family, ModelKind
+from mmhandlers.network.encoder_decoder import EncoderDecoder, Marks
 from mmhandlers.network.model import Model
-from mmhandlers.processing.audio import AudioPrompts, heard
-from mmhandlers.processing.builder import Inputs, Prompt
-from mmhandlers.processing.jobs import Generate, Job
+from mmhandlers.processing.audio import AudioPrompts, SpeechPrompt, heard
+from mmhandlers.processing.builder import Prompt
+from mmhandlers.processing.jobs import Generate, Job, Transcribe
+from mmhandlers.processing.positions import Medium, Positions
+from mmhandlers.processing.spoken import only_clip
 
-OPENING_TOKENS = 4  # start, language, task, no timestamps
+ENGLISH_ONLY_END = 50_256  # the end token of the models that know no other language
 
 
 class Whisper(Family):
@@ -24,47 +27,97 @@ class Whisper(Family):
     task = "audio-chat"
     auto_class = transformers.AutoModelForSpeechSeq2Seq
     has_chat_template = False
+    has_fast_path = True
 
     def load(self, checkpoint: Checkpoint, kind: ModelKind) -> Model:
-        builder, network = _Prompts(checkpoint, self), checkpoint.network(self.auto_class)
-        network.generation_config.max_length = network.config.max_target_positions
-        return _Transcriber(builder, network, self)
+        builder = _Prompts(checkpoint, self)
+        return EncoderDecoder(builder, checkpoint.network(self.auto_class), self, builder.marks)
 
 
 class _Prompts(AudioPrompts):
-    only_transcribes = True
+    transcribes = only_transcribes = translates = takes_vocabulary = times_words = True
+    language_names = LANGUAGES
 
     def __init__(self, checkpoint: Checkpoint, family: Family) -> None:
         super().__init__(checkpoint, family)
-        self.context = self.config.max_target_positions - OPENING_TOKENS
+        self.context = self.config.max_target_positions
+        # By name, as the generation config of many a fine-tune lacks them.
+        self._ids = ids = self.tokenizer.get_vocab()
+        is_english = not getattr(self.defaults, "is_multilingual", ids["<|endoftext|>"] != ENGLISH_ONLY_END)
+        self._languages = (
+            {} if is_english else {code: ids[f"<|{code}|>"] for code in LANGUAGES if f"<|{code}|>" in ids}
+        )
+        self.marks = Marks(
+            start=ids["<|startoftranscript|>"],
+            end=ids["<|endoftext|>"],
+            no_speech=ids["<|notimestamps|>"] - 1,  # its name differs between releases
+            no_times=ids["<|notimestamps|>"],
+            languages={token: code for code, token in self._languages.items()},
+            suppressed=tuple(self.defaults.suppress_tokens or ()),
+            never_first=tuple(self.defaults.begin_suppress_tokens or ()),
+        )
+        self.stop_ids = {self.marks.end}
 
     def encode(self, job: Job) -> Prompt:
-        clips = parts_of(job.messages, Audio)
-        if len(clips) != 1 or clips[0].seconds > self.window_seconds:
-            raise InputError(f"Whisper takes one recording of at most {self.window_seconds} s in each job.")
-        inputs = self.processor.feature_extractor(
-            clips[0].samples, sampling_rate=clips[0].rate, return_attention_mask=True, return_tensors="pt"
+        clip = only_clip(job, self.window_seconds)
+        assert isinstance(job, Generate)
+        if job.sampling.schema:
+            raise InputError("Whisper only transcribes, and cannot follow a schema.", field="response_format")
+        extractor, frame_seconds = (
+            self.processor.feature_extractor,
+            self.window_seconds / self.config.max_source_positions,
         )
-        spoken = (
-            {"language": self._language(job.language)} if isinstance(job, Generate) and job.language else {}
+        spectrum = dict(
+            extractor(
+                clip.samples,
+                sampling_rate=clip.rate,
+                return_attention_mask=False,
+                return_tensors="pt",
+            )
         )
-        return self.complete(Prompt({**inputs, **spoken}, given=heard(clips)), job)
+        ids = torch.tensor([*self._vocabulary(job), self.marks.start])
+        prompt = SpeechPrompt(
+            {"input_ids": ids[None], **spectrum},
+            given=heard([clip]),
+            positions=Positions.of(ids, torch.arange(len(ids)), [Medium.of(spectrum, torch.tensor([0]))]),
+            opening=self._opening(job),
+            frames=math.ceil(clip.seconds / frame_seconds) if isinstance(job, Transcribe) else 0,
+            frame_seconds=frame_seconds,
+            speech_until=job.speech_until if isinstance(job, Transcribe) else 0,
+        )
+        return self.complete(prompt, job)
 
-    def _language(self, name: str) -> str | None:
-        code = TO_LANGUAGE_CODE.get(name.lower(), name.lower().partition("-")[0])
-        known = getattr(self.defaults, "lang_to_id", None)
-        if f"<|{code}|>" not in (known or ["<|en|>"]):
+    def text_of(self, tokens: list[int]) -> str:
+        return self.tokenizer.backend_tokenizer.decode([token for token in tokens if token < self.marks.end])
+
+    def penalised_prompt_tokens(self, prompt: Prompt) -> list[int]:
+        return []  # a vocabulary is there to be repeated
+
+    def check(self, job: Transcribe) -> None:
+        self._opening(job)
+        self._vocabulary(job)
+
+    def _opening(self, job: Generate) -> tuple[int | None, ...]:
+        name = (job.language or "").strip().lower()
+        code = TO_LANGUAGE_CODE.get(name, name.replace("_", "-").partition("-")[0])
+        if name and code not in (self._languages or ["en"]):
             raise InputError(
                 "this model does not know it. Give a code such as 'en', or leave it out.", field="language"
             )
-        return code if known else None  # an English-only model takes no language token
+        task = "<|translate|>" if isinstance(job, Transcribe) and job.translate else "<|transcribe|>"
+        spoken = (self._languages.get(code), self._ids[task]) if self._languages else ()
+        return spoken if isinstance(job, Transcribe) else (*spoken, self.marks.no_times)
 
-
-class _Transcriber(Model):
-    def generate(self, inputs: Inputs, **controls: Any) -> None:
-        # One pass: Whisper's own seeking and retrying would start the controls over.
-        controls |= {"force_unique_generate_call": True, "return_timestamps": False, "temperature": 0.0}
-        del controls["max_new_tokens"]  # the rows stop themselves, and a second limit is a warning each time
-        if getattr(self.network.generation_config, "is_multilingual", False):
-            controls["task"] = "transcribe"
-        super().generate(inputs, **controls)
+    def _vocabulary(self, job: Generate) -> list[int]:
+        """Write it as the text that came before, which in training took up to half of the context."""
+        if not isinstance(job, Transcribe) or not job.vocabulary.strip():
+            return []
+        tokens, most = (
+            self.draft_tokens(f" {job.vocabulary.strip()}"),
+            self.config.max_target_positions // 2 - 1,
+        )
+        if len(tokens) > most:
+            raise InputError(
+                f"Whisper takes {most} tokens of it, about 150 words. Shorten it.", field="vocabulary"
+            )
+        return [self._ids["<|startofprev|>"], *tokens]

@@ -1,7 +1,8 @@
 """Prompts that hold sound, in windows that a model hears whole."""
 
 import math
-from dataclasses import replace
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,8 @@ from mmhandlers.media.parts import Audio, Message, Messages, Part, Text, parts_o
 from mmhandlers.media.pauses import cut_at_pauses
 from mmhandlers.processing.builder import ANSWER_SHARE, Prompt, PromptBuilder
 from mmhandlers.processing.chat import ChatWriter
-from mmhandlers.processing.jobs import Generate, Job, Sampling
+from mmhandlers.processing.jobs import Generate, Job, Sampling, Transcribe
+from mmhandlers.processing.spoken import language_code
 
 if TYPE_CHECKING:
     from mmhandlers.models.family import Family
@@ -22,12 +24,23 @@ TOKENS_AROUND_A_CLIP = 16  # at most, for its label and the tokens that open and
 SHORTEST_SECONDS = 0.07  # a network can fail on a clip of fewer than two tokens
 
 
+@dataclass(frozen=True)
+class SpeechPrompt(Prompt):
+    """For a decoder that attends to the sound, and names its language before it writes."""
+
+    opening: tuple[int | None, ...] = ()  # the tokens that it must begin with; None lets it name the language
+    frames: int = 0  # that hold sound; 0 asks for no times
+    frame_seconds: float = 0.0
+    speech_until: float = 0.0  # seconds
+
+
 class AudioPrompts(PromptBuilder):
     transcribes = False  # it takes Transcribe jobs
     only_transcribes = False
     translates = False
     takes_vocabulary = False
     times_words = False  # its results are Transcriptions
+    language_names: Mapping[str, str] = {}  # in English, by code
 
     def __init__(self, checkpoint: Checkpoint, family: "Family") -> None:
         self.family = family
@@ -40,6 +53,11 @@ class AudioPrompts(PromptBuilder):
         """The recording in pieces that the model hears whole: its processor drops what is longer."""
         ranges = cut_at_pauses(audio.samples, audio.rate, self.window_seconds)
         return [audio.between(start, end) for start, end in ranges]
+
+    def check(self, job: Transcribe) -> None:
+        """Refuse a job's options without listening to its sound."""
+        if job.language:
+            language_code(job.language, self.language_names)
 
     def read_transcript(self, answer: str) -> tuple[str | None, str]:
         """Part the answer to a Transcribe job into its language's code, if it names one, and its words."""

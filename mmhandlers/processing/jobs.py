@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -45,6 +45,7 @@ class Transcribe(Generate):
 
     translate: bool = False  # into English
     vocabulary: str = ""  # names and spellings that may occur
+    speech_until: float = 0.0  # seconds into the window, before which the model is urged to go on
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,23 @@ class Generation(Result):
     finish_reason: FinishReason
     completion_tokens: int
     steps: int = 0  # passes of the model that gave its tokens; 0 where that is not known
+
+
+class TimedToken(NamedTuple):
+    id: int
+    start: float  # seconds into the window
+    end: float
+    logprob: float = 0.0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Transcription(Generation):
+    tokens: tuple[TimedToken, ...]  # its text, and the marks between its segments
+    language: str
+    language_probability: float  # 1 where it was given
+    no_speech_probability: float
+    ends_in_a_segment: bool  # that it opened and left empty: its way to say that the speech goes on
+    urged_at: int | None = None  # the token that it wrote in place of its end
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,8 +8,8 @@ import torch
 
 from mmhandlers import EndpointHandler
 from mmhandlers.engine.attention import varlen
+from mmhandlers.engine.decoder_runner import DecoderRunner
 from mmhandlers.engine.kernels import delta, delta_twin, paged
-from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.steps import Prefill
 from mmhandlers.network.linear_attention import LinearAttention
 from tests.engine.builds import PLAIN
@@ -29,7 +29,9 @@ def start(on_gpu, device):
 
 def tokens_read(handler, body):
     """The reply, and how many tokens were prefilled for it."""
-    with mock.patch.object(ModelRunner, "forward", autospec=True, side_effect=ModelRunner.forward) as forward:
+    with mock.patch.object(
+        DecoderRunner, "forward", autospec=True, side_effect=DecoderRunner.forward
+    ) as forward:
         reply = handler(body)
     return reply, sum(call.args[1].size for call in forward.call_args_list if type(call.args[1]) is Prefill)
 

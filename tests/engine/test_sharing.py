@@ -10,7 +10,7 @@ import torch
 from mmhandlers import DeadlineError, InputError
 from mmhandlers.engine import continuous
 from mmhandlers.engine.attention import sdpa
-from mmhandlers.engine.model_runner import ModelRunner
+from mmhandlers.engine.decoder_runner import DecoderRunner
 from tests.inputs import b64, one_request, picture
 from tests.spy import prompts_for
 
@@ -73,7 +73,9 @@ def test_attention_that_pauses_gives_the_same_features(handler, monkeypatch):
 
 def prefilled(handler, prompts):
     """The futures, and how many tokens were computed for each prompt before its first decode step."""
-    with mock.patch.object(ModelRunner, "_inputs", autospec=True, side_effect=ModelRunner._inputs) as inputs:
+    with mock.patch.object(
+        DecoderRunner, "_inputs", autospec=True, side_effect=DecoderRunner._inputs
+    ) as inputs:
         wait(futures := handler._service.engine.submit(prompts, lambda: None))
     chunks = [chunk for call in inputs.call_args_list for chunk in call.args[1]]
     return futures, [sum(chunk.size for chunk in chunks if chunk.sequence.prompt is each) for each in prompts]

@@ -9,7 +9,10 @@ import torch
 from torch import nn
 from torch.nn.functional import linear
 
+from mmhandlers.engine.cpu.int8_product import Int8Product, overflows
+from mmhandlers.errors import StartupError
 from mmhandlers.network.decoder import suits_fast_path
+from mmhandlers.network.encoder_decoder import EncoderDecoder
 from mmhandlers.network.model import Model
 from mmhandlers.settings import Settings
 
@@ -31,6 +34,7 @@ class Fp16Linear(nn.Module):
         self.biases = [None if layer.bias is None else layer.bias.detach() for layer in layers]
         self.size = sum(weight.numel() for weight in self.weights)
         self.packed: Any = None
+        self.weight = torch.empty(0)  # some models ask for its dtype; one that computes with it fails
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         if self.packed is not None:
@@ -43,12 +47,20 @@ class Fp16Linear(nn.Module):
         return all(map(_fits_float16, self.weights))
 
     def pack(self) -> None:
-        weight = torch.cat(self.weights) if len(self.weights) > 1 else self.weights[0]
-        biases = [bias for bias in self.biases if bias is not None]
         # The usual entry searches its arguments for tracing stand-ins, a quarter of a small model's step.
         self._multiply = torch.ops.quantized.linear_dynamic_fp16.op
-        self.packed = torch.ops.quantized.linear_prepack_fp16(weight, torch.cat(biases) if biases else None)
+        self.packed = torch.ops.quantized.linear_prepack_fp16(*self._joined())
         self.weights = []
+
+    def pack_in_8_bits(self) -> None:
+        self._multiply = lambda inputs, product: product(inputs)
+        self.packed = Int8Product(*self._joined())
+        self.weights = []
+
+    def _joined(self) -> tuple[torch.Tensor, torch.Tensor | None]:
+        biases = [bias for bias in self.biases if bias is not None]
+        weight = torch.cat(self.weights) if len(self.weights) > 1 else self.weights[0]
+        return weight, torch.cat(biases) if biases else None
 
 
 class WeightPacker:
@@ -57,9 +69,10 @@ class WeightPacker:
     def __init__(self, model: Model, settings: Settings) -> None:
         network = model.network
         applies = (
-            settings.narrow_weights
+            not (settings.int8_arithmetic and _pack_in_8_bits(network))
+            and settings.narrow_weights
             and is_float32_on_cpu(network)
-            and suits_fast_path(network, model.family)
+            and (isinstance(model, EncoderDecoder) or suits_fast_path(network, model.family))
             and _has_kernel()
         )
         # Swapped now, so that code which needs a layer's `weight` fails at start-up and not later.
@@ -85,6 +98,22 @@ class WeightPacker:
             began = time.monotonic()
             self.pack_some()
             self._owed_seconds -= time.monotonic() - began
+
+
+def _pack_in_8_bits(network: nn.Module) -> bool:
+    """Pack every layer now, since results change with it."""
+    if not is_float32_on_cpu(network):
+        logger.warning("MMHANDLERS_INT8_ARITHMETIC is ignored: it is for a CPU, in float32.")
+        return False
+    try:
+        overflows()
+    except (AttributeError, RuntimeError):
+        raise StartupError(
+            "This CPU or torch build has no 8-bit kernel. Unset MMHANDLERS_INT8_ARITHMETIC."
+        ) from None
+    for layer in _swap_linears(network):
+        layer.pack_in_8_bits()
+    return True
 
 
 def _has_kernel() -> bool:

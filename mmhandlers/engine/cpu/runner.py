@@ -8,13 +8,13 @@ import torch
 from mmhandlers.engine.attention.recurrent import RecurrentDecode, RecurrentStates, state_bytes
 from mmhandlers.engine.cpu.attention import ContiguousDecode, ContiguousDrafts, ContiguousPrefill
 from mmhandlers.engine.cpu.kv_cache import ContiguousKVCache
-from mmhandlers.engine.model_runner import ModelRunner
+from mmhandlers.engine.decoder_runner import DecoderRunner
 from mmhandlers.engine.recurrent_cache import RecurrentCache
 from mmhandlers.engine.sequence import Chunk
 from mmhandlers.network.model import Model
 
 
-class ContiguousRunner(ModelRunner):
+class ContiguousRunner(DecoderRunner):
     cache: ContiguousKVCache
 
     def __init__(

@@ -21,11 +21,13 @@ from mmhandlers.engine.startup.draft_costs import drafting_on_a_cpu
 from mmhandlers.engine.startup.levers import Levers
 from mmhandlers.engine.startup.probes import Batching, Probes, compare, run
 from mmhandlers.engine.startup.shadows import check_sampler
-from mmhandlers.engine.startup.trial import passes
+from mmhandlers.engine.startup.speech import speech_loop
+from mmhandlers.engine.startup.trial import NO_FAST_PATH, passes
 from mmhandlers.engine.steps import Budgets
 from mmhandlers.engine.transfers import Transfers
 from mmhandlers.media.cache import cache_bytes
 from mmhandlers.network.decoder import suits_fast_path
+from mmhandlers.network.encoder_decoder import EncoderDecoder
 from mmhandlers.network.layer_parts import can_fuse
 from mmhandlers.network.model import Model
 from mmhandlers.network.overrides import replaced
@@ -40,7 +42,6 @@ GPU_BATCH_SIZE = 128
 GPU_ENCODER_SHARE = 1.25  # so that two A4 pages share a call
 SHARED_PREFILL = 4  # times smaller while others wait
 PATIENCE = 1 / 4  # of a request's time that a sequence may spend standing by for the prompts of others
-NO_FAST_PATH = "MMHANDLERS_FAST_PATH=false"
 
 # Each sizes its pool by what is free, and torch records only one graph at a time.
 _one_at_a_time = threading.Lock()
@@ -56,6 +57,11 @@ def start_batching(model: Model, settings: Settings) -> tuple[Batching, int]:
             replace_sdpa(network.config.get_text_config(), REPEATING)
     elif network.device.type == "cpu":
         replace_sdpa(getattr(network.config, "vision_config", None), PAUSING)
+    if isinstance(model, EncoderDecoder):
+        with _one_at_a_time:
+            loop = speech_loop(model, settings, plain)
+        pause_before_blocks(network, without=model.text)
+        return loop, loop.scheduler.budgets.sequences
     fast = None
     if not suits_fast_path(network, model.family):
         logger.info("The fast path does not fit this model; it runs in plain batches.")

@@ -11,9 +11,9 @@ import torch
 from mmhandlers.engine.answers import NOT_FINITE, TextAnswer
 from mmhandlers.engine.batched_sampler import BatchedSampler
 from mmhandlers.engine.cuda_graph import Shape
+from mmhandlers.engine.decoder_runner import DecoderRunner
 from mmhandlers.engine.kernels import twins
 from mmhandlers.engine.kernels.table import Kernel, Kernels
-from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.paged_runner import PagedRunner
 from mmhandlers.engine.sampler import SerialSampler
 from mmhandlers.engine.sequence import Chunk
@@ -151,7 +151,7 @@ def check_tower(runner: PagedRunner, probes: Probes) -> None:
         lambda *call: seen.append(call[-1].clone())
     ):
         runner.tower(media)
-        ModelRunner.tower(runner, media)
+        DecoderRunner.tower(runner, media)
     found, expected = seen
     # cuDNN rounds a float32 convolution as if it were float16.
     compare(found, expected, max(probes.tight, TIGHT[torch.float16]), "the tower's first attention")

@@ -9,6 +9,8 @@ from mmhandlers.errors import StartupError
 
 logger = logging.getLogger(__name__)
 
+NO_FAST_PATH = "MMHANDLERS_FAST_PATH=false"
+
 
 def passes(name: str, check: Callable[[], None], network: Any, way_out: str) -> bool:
     """`way_out` is the setting that skips this check, for when it takes the GPU down with it."""

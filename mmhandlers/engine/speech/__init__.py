@@ -1,0 +1,1 @@
+"""The runners and answers of a model whose decoder attends to a window of sound."""
