@@ -17,7 +17,12 @@ from mmhandlers import EndpointHandler
 from tests.inputs import saved
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-LEVERS = {"default": {}, "jpeg_draft": {"jpeg_draft": True}, "dtype=bfloat16": {"dtype": "bfloat16"}}
+LEVERS = {
+    "default": {},
+    "jpeg_draft": {"jpeg_draft": True},
+    "int8_arithmetic": {"int8_arithmetic": True},
+    "dtype=bfloat16": {"dtype": "bfloat16"},
+}
 
 
 def main() -> None:

@@ -151,6 +151,8 @@ class EmbeddingTask(Task):
         }
         if self.settings.embed_as_viewed:
             facts["as_viewed"] = True
+        if self.settings.int8_arithmetic:
+            facts["int8_arithmetic"] = True
         return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:16]
 
     @cached_property
