@@ -28,7 +28,7 @@ TEXT_SUFFIXES = (".txt", ".md")
 CLUTTER = ("Thumbs.db", "desktop.ini")
 # Options that came after the first release. A table may well have had a column of such a name all along.
 LATER_OPTIONS = {
-    "audio": ("track", "channel"),
+    "audio": ("track", "channel", "channels", "vad", "timestamps", "subtitles", "translate", "vocabulary"),
     "image": ("verify", "layout", "rotate", "blocks", "figures", "headers", "footers", "join_tables"),
 }
 MOST_NAMES = 20  # of fields, in the line that describes the input

@@ -17,6 +17,7 @@ from mmhandlers.errors import StartupError
 Pins = dict[str, SpecifierSet]
 
 SHIM = "mmhandlers-hostcompat"
+VOICE_DETECTOR = "mmhandlers/network/voice_detector.py"
 REPACK = "`mmhandlers pack --force` writes pins that work."
 # Of huggingface-inference-toolkit 0.5.6.
 HOST = {
@@ -98,6 +99,8 @@ def check_pins(folder: Path, needed: str | None, report: Report) -> Version | No
     )
     if "llguidance" in missing:
         report.warnings.append(f"{REQUIREMENTS} lacks llguidance, so requests with a JSON schema will fail.")
+    if not (folder / VOICE_DETECTOR).exists():  # the folder's own copy of the code is older
+        missing -= {"silero-vad"}
     if missing := missing - {"llguidance"}:
         problems.append(f"it lacks {', '.join(sorted(missing))}, which this task and these settings need.")
     report.faults += [f"{REQUIREMENTS}: {problem} {REPACK}" for problem in problems]

@@ -15,6 +15,7 @@ def requirements_for(task: type[Task], files: ModelFiles, settings: Settings) ->
     needed = {
         "llguidance": task.model_kind != "embedding",
         "docling-core": issubclass(task, OcrTask) and _may_write_doctags(files),
+        "silero-vad": task.model_kind == "audio",
         "bitsandbytes": settings.quantize is not None,
     }
     kept: list[str] = []

@@ -166,6 +166,12 @@ def test_segments_answer_each_window_as_if_it_were_sent_alone(handler):
         )
 
 
+@pytest.mark.parametrize("option", [{"timestamps": "word"}, {"subtitles": "SRT"}, {"channels": "separate"}])
+def test_what_only_a_transcript_has_is_refused(handler, option):
+    with pytest.raises(InputError, match=f"Invalid {min(option)}: only a transcriber"):
+        handler(QWEN)({"audio": wav(sound()), **option})
+
+
 def test_only_a_quiet_steady_hiss_is_silence():
     hiss = np.random.default_rng(0).normal(0, 0.001, 160_000)
     faint_word = np.pad(sound(0, 0.3) / 50, (80_000, 75_200))
