@@ -48,6 +48,7 @@ def build_app(gate: Gate) -> ASGIApp:
             "/v1/rerank": vectors.rerank,
             "/v1/ocr": ocr.read_document,
             "/v1/audio/transcriptions": transcriptions.transcribe,
+            "/v1/audio/translations": transcriptions.translate,
         }
     routes += [Route(path, Guarded(gate, answer), methods=["POST"]) for path, answer in running.items()]
     app = Starlette(routes=routes, exception_handlers={HTTPException: refuse, Refusal: refuse})

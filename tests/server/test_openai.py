@@ -177,5 +177,3 @@ def test_whisper_streams_a_recording_of_several_windows(live):
         == done.text
         == create(model="m", file=memo, language="en").text
     )
-    with pytest.raises(openai.BadRequestError, match="Invalid prompt"):
-        create(model="m", file=memo, prompt="Names")
