@@ -115,3 +115,15 @@ next(idle), next(busy), list(idle), print(flush=True), next(busy)
         parent.send_signal(signal.SIGKILL)
     assert len(children) == 2
     eventually(lambda: not any(each.is_running() and each.status() != "zombie" for each in children))
+
+
+def test_a_file_named_like_a_standard_module_does_not_break_workers(tmp_path):
+    (tmp_path / "logging.py").write_text("raise SystemExit(1)")
+    program = f"""
+import sys
+from mmhandlers.media import workers
+from tests.media.files import budget
+sys.path.insert(0, {str(tmp_path)!r})
+print(workers.call(budget(), abs, -7))
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True) == "7\n"

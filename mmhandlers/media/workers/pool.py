@@ -21,6 +21,8 @@ CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os
 MOST_WORKERS = max(4, min(CORES, 8))
 IDLE_SECONDS = 60  # after which all but one are ended
 ROOT = str(Path(__file__).absolute().parents[3])
+# It goes first, or a `logging.py` in the model's folder would stand in for the real one.
+STANDARD_LIBRARY = str(Path(os.__file__).parent)
 
 
 class Worker:
@@ -30,7 +32,7 @@ class Worker:
         self.end, theirs = socket.socketpair()
         paths = [str(Path(entry).absolute()) for entry in sys.path if isinstance(entry, str)]
         variables = {
-            "PYTHONPATH": os.pathsep.join(paths if ROOT in paths else [ROOT, *paths]),
+            "PYTHONPATH": os.pathsep.join([STANDARD_LIBRARY, *(paths if ROOT in paths else [ROOT, *paths])]),
             "OPENBLAS_NUM_THREADS": "1",  # numpy would start one for each core
         }
         with theirs:

@@ -126,9 +126,8 @@ def _doubts(recordings: list[Audio], heard: list[Heard], options: AudioOptions) 
         doubtful = (segment.span for each in own for segment in each.segments if segment.is_doubtful)
         if spans := joined(doubtful, NOTABLE / 2):
             yield f"The model was unsure of its words, or repeated itself, at {_named(spans)}{source}."
-        guessed = (
-            each.window.bounds for each in own if each.text and each.attempt.language_probability < GUESS
-        )
+        known = {each.attempt.language for each in own if each.attempt.language_probability >= GUESS}
+        guessed = (each.window.bounds for each in own if each.text and each.attempt.language not in known)
         if spans := joined(guessed, 0):
             yield f"The language is a guess at {_named(spans)}{source}. If you know it, give 'language'."
         yield from (warning for each in own if each.is_cut for warning in each.attempt.result.warnings)
