@@ -21,13 +21,14 @@ from mmhandlers.media.budget import Budget
 from mmhandlers.models.registry import family_of
 from mmhandlers.network.predictor import Predictor
 from mmhandlers.payload.request import Item, Request, read_request
+from mmhandlers.pipeline.identity import model_fingerprint
 from mmhandlers.pipeline.run import Run
 from mmhandlers.processing.builder import PromptBuilder
 from mmhandlers.processing.jobs import AnyJob
 from mmhandlers.remote.connect import connect
 from mmhandlers.remote.engine import RemoteEngine
 from mmhandlers.settings import Settings, load_settings
-from mmhandlers.tasks.base import Outcome, Task, blaming
+from mmhandlers.tasks.base import Outcome, Task, blaming, mark_unsupported
 from mmhandlers.tasks.choice import choose_task_and_weights
 from mmhandlers.tasks.registry import helper_files
 
@@ -53,6 +54,8 @@ class Service:
         try:
             _choose_reading(task_type, self.engine.builder, settings)
             self.task = _start_task(task_type, self.engine.builder, settings)
+            model = self.engine.served_name if isinstance(self.engine, RemoteEngine) else None
+            self.fingerprint = model_fingerprint(self.task, model or self.engine.builder.digest())
             self._warm_up(self.engine.builder.source, self.engine.builder.warm_up_jobs())
             for predictor in predictors.values():
                 self._warm_up(predictor.source, [predictor.warm_up_job()])
@@ -72,7 +75,7 @@ class Service:
         request = self.read(body)
         outcomes = self.answer(request, budget)
         with blaming(self.task):
-            return self.task.reply(request, outcomes)
+            return mark_unsupported(self.task, request, self.task.reply(request, outcomes))
 
     def read(self, body: Any) -> Request:
         with blaming(self.task):  # its options may have validators
@@ -88,6 +91,9 @@ class Service:
         outcomes = Run(self.task, self.engine, budget, on_text).answer(request.items)
         if self.engine.failure:  # no fault of the items: a batch must stop here, not mark them as failed
             raise InferenceError(self.engine.failure)
+        for item, outcome in zip(request.items, outcomes, strict=True):
+            if isinstance(item, Item) and item.options.details and isinstance(outcome, dict):
+                outcome.setdefault("model_fingerprint", self.fingerprint)
         return outcomes
 
     def _warm_up(self, source: str, jobs: Sequence[AnyJob]) -> None:

@@ -65,6 +65,7 @@ class Settings(BaseSettings):
     instruction: str | None = None
     max_image_side: PositiveInt | None = None
     embed_as_viewed: bool = False
+    truncate: bool = False
 
     batch_size: PositiveInt = 32
     batch_tokens: PositiveInt = 8_192

@@ -15,7 +15,10 @@ from mmhandlers.errors import StartupError
 
 BYTES_PER_WEIGHT: dict[str | None, float] = {"int8": 1, "int4": 0.5}
 # The encoders and the output layer are small, and lose the most.
-NOT_QUANTIZED = [r"(.*\.)?(lm_head|proj_out|visual|vision_\w+|audio_tower|connector|multi_modal_projector)\b"]
+NOT_QUANTIZED = [
+    r"(.*\.)?(lm_head|proj_out|visual|vision_\w+|audio_tower|connector|multi_modal_projector)\b",
+    r"embedding_proj_layer\b",
+]
 
 
 def import_bitsandbytes() -> None:

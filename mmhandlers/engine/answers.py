@@ -69,6 +69,7 @@ class VectorAnswer(Answer):
         return runner.model.pool(hidden).float()
 
     def accept(self, value: np.ndarray) -> bool:
+        value = value[: self.prompt.length] if value.ndim > 1 else value  # a vector a token, less the padding
         if not np.isfinite(value).all():
             return self.fail_as_not_finite()
         self.future.set_result(Embedding(vector=value.copy(), **self._common()))

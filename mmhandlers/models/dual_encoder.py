@@ -1,5 +1,6 @@
 """SigLIP, CLIP and their like: one tower for images and one for text, in a shared space."""
 
+import math
 from typing import Any
 
 import torch
@@ -14,8 +15,9 @@ from mmhandlers.media.parts import Message, Picture, Text, Video, parts_of
 from mmhandlers.models.family import Family, ModelKind
 from mmhandlers.network.model import Model
 from mmhandlers.processing import frames
-from mmhandlers.processing.builder import TEXT_SLICE, Inputs, Prompt, PromptBuilder
+from mmhandlers.processing.builder import TEXT_SLICE, TRUNCATING, Inputs, Prompt, PromptBuilder
 from mmhandlers.processing.jobs import Embed, Job
+from mmhandlers.processing.labels import LabelScale
 from mmhandlers.processing.sizing import Sizer
 from mmhandlers.processing.visuals import VisualFitter
 
@@ -31,7 +33,19 @@ class DualEncoders(Family):
     has_chat_template = False
 
     def load(self, checkpoint: Checkpoint, kind: ModelKind) -> Model:
-        return _Towers(_Prompts(checkpoint), checkpoint.network(self.auto_class), self)
+        builder, network = _Prompts(checkpoint), checkpoint.network(self.auto_class)
+        builder.label_scale = _label_scale(network)
+        return _Towers(builder, network, self)
+
+
+@torch.no_grad()
+def _label_scale(network: Any) -> LabelScale:
+    """Read what the network's own forward pass does to a cosine. Only SigLIP has a bias, and a sigmoid."""
+    if hasattr(network, "logit_bias"):
+        return LabelScale(math.exp(network.logit_scale.item()), network.logit_bias.item(), True)
+    if hasattr(network, "logit_scale"):
+        return LabelScale(math.exp(network.logit_scale.item()))
+    return LabelScale(1 / network.temperature.item()) if hasattr(network, "temperature") else LabelScale()
 
 
 class _Prompts(PromptBuilder):
@@ -81,8 +95,7 @@ class _Prompts(PromptBuilder):
         if len(ids) > self.context or len(text) > TEXT_SLICE:
             if not (isinstance(job, Embed) and job.truncate):
                 raise LimitError(
-                    f"The text is too long: this model reads {self.context} tokens. "
-                    "Send less text, or set 'truncate': true."
+                    f"The text is too long: this model reads {self.context} tokens. {TRUNCATING}"
                 )
             ids = [*ids[:-1][: self.context - 1], ids[-1]]
             warnings = (f"The text was cut to the {self.context} tokens that this model reads.",)

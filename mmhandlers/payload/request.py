@@ -30,6 +30,7 @@ class Dialect:
     preferred: tuple[str, ...] = ()  # keys that win over their other names
     bare_needs_text: bool = False  # a lone string without a prompt is a dummy, not media
     ranks: bool = False  # `query` and `documents` are read, into turns with the roles query and document
+    bare_image_beside: str | None = None  # an option that makes a lone string an image
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ def _read_item(
     options = validate(options_type, {"max_pixels": settings.max_pixels} | _merge(layers))
     found, warnings = find_content(layers, dialect.preferred)
     if is_bare:
-        name = _bare_field(value, dialect, "text" in found)
+        name = _bare_field(value, dialect, "text" in found, options)
         if name in found and not is_same(found[name][1], value):
             warnings += (f"'{found[name][0]}' was not used: 'inputs' is the same field, and wins.",)
         found[name] = ("inputs", value)
@@ -183,7 +184,7 @@ def _merge(layers: list[Layer]) -> dict[str, Any]:
     return merged
 
 
-def _bare_field(value: Any, dialect: Dialect, has_text: bool) -> str:
+def _bare_field(value: Any, dialect: Dialect, has_text: bool, options: Options) -> str:
     if isinstance(value, Image.Image):
         return "image"
     if isinstance(value, bytes | bytearray | memoryview):
@@ -194,7 +195,8 @@ def _bare_field(value: Any, dialect: Dialect, has_text: bool) -> str:
         raise InputError(
             "Send 'messages', or 'image' and 'prompt'. A lone string needs a 'question' beside it."
         )
-    return dialect.bare
+    is_image = dialect.bare_image_beside and getattr(options, dialect.bare_image_beside) is not None
+    return "image" if is_image else dialect.bare
 
 
 def _join(messages: Messages, extra: tuple[Part, ...]) -> Messages:

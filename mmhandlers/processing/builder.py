@@ -8,11 +8,13 @@ from typing import Any
 
 import torch
 
+from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.checkpoint.loading import Checkpoint
 from mmhandlers.errors import LimitError
 from mmhandlers.media.loading import Intake
 from mmhandlers.processing.grammar import Grammar, GrammarCompiler
 from mmhandlers.processing.jobs import COLDEST, Embed, Generate, Job, Sampling
+from mmhandlers.processing.labels import LabelScale
 from mmhandlers.processing.positions import Positions
 
 Inputs = dict[str, Any]  # a processor's output; every tensor's first axis can be concatenated
@@ -21,6 +23,9 @@ TEXT_SLICE = 50_000  # characters
 DRAFT_CHARACTERS = 32_000  # several dense pages; the rest of a draft is not used
 TRANSFORMERS_TOP_K = 50  # what generate() uses when a config samples and names no top_k
 GREEDY_TOP_P = 0.001  # the likeliest token alone reaches this
+TRUNCATING = (
+    "Send less text, or have it cut: set 'truncate': true, or MMHANDLERS_TRUNCATE=true for every request."
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class PromptBuilder(ABC):
 
     intake: Intake
     answers_text = True  # with no media beside it
+    embeds_tokens = False  # it gives a vector for each token, not one for the prompt
+    label_scale = LabelScale()
     location_ids: frozenset[int] = frozenset()  # tokens that change even while the text repeats
 
     def __init__(self, checkpoint: Checkpoint, tokenizer: Any) -> None:
@@ -74,6 +81,11 @@ class PromptBuilder(ABC):
     @abstractmethod
     def warm_up_jobs(self) -> list[Job]:
         """Cheap jobs that touch every part of the network."""
+
+    def digest(self) -> str:
+        """Tell this model's files from another's."""
+        files = ModelFiles(self.source)
+        return files.weights_digest() + files.processor_digest()
 
     def working_bytes(self, job: Job) -> int:
         """Estimate the memory that `encode` takes for the job's pictures and videos."""
@@ -105,7 +117,7 @@ class PromptBuilder(ABC):
     def measure_text(self, text: str, job: Job) -> int:
         """Count about how many tokens it takes, and refuse more than the context holds."""
         if (taken := self._count(text)) > self.context:
-            advice = "Send less text" + (", or set 'truncate': true." if isinstance(job, Embed) else ".")
+            advice = TRUNCATING if isinstance(job, Embed) else "Send less text."
             raise LimitError(
                 f"The text is too long: this model's context holds {self.context} tokens. {advice}"
             )

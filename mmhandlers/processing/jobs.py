@@ -73,7 +73,7 @@ class Generation(Result):
 
 @dataclass(frozen=True, kw_only=True)
 class Embedding(Result):
-    vector: np.ndarray  # float32, not yet normalised
+    vector: np.ndarray  # float32, not yet normalised; [tokens, width] from a model that embeds each token
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -68,7 +68,7 @@ def _fields(form: Form) -> dict[str, Any]:
             values = [{"image": value} if isinstance(value, bytes) else value for value in given]
         elif name in JSON_FIELDS:
             values = [parse_json(value, f"The field '{name}'") for value in given]
-        if name in LISTS or (name in CONTENT["image"] and len(values) > 1):
+        if name in LISTS or (name in (*CONTENT["image"], "candidate_labels") and len(values) > 1):
             fields[name] = values
         elif len(values) > 1:
             raise InputError(f"it was sent {len(values)} times; send it once.", field=printable(name))

@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 from mmhandlers.checkpoint.files import ModelFiles
 from mmhandlers.errors import InputError, MMHandlersError, TransientError, detached
 from mmhandlers.media.listening import EVERYTHING, Listening
-from mmhandlers.media.parts import Message, Messages, Text
+from mmhandlers.media.parts import Message, Messages, Reference, Text, parts_of
 from mmhandlers.models.family import ModelKind
 from mmhandlers.payload.options import GenerationOptions, Options
 from mmhandlers.payload.request import Dialect, Item, Request
@@ -67,6 +67,10 @@ class Task(ABC):  # noqa: B024 (which methods are needed depends on the task)
         """Raise StartupError for a helper model that the task cannot use."""
         return
 
+    def _inputs(self) -> set[str]:
+        """Name the kinds of content that it can use: media, and "text" with no media beside it."""
+        return {*self.model.intake.kinds, *(["text"] if self.model_kind in ("vision", "embedding") else [])}
+
     def _listening(self, item: Item) -> Listening:
         """Say which sound of the item's recordings to load."""
         return EVERYTHING
@@ -90,6 +94,18 @@ def joining_for(task: Task, item: Item) -> Joining | None:
     kind = type(task)
     author: Any = next(each for each in kind.__mro__ if "_joining" in vars(each))
     return task._joining(item) if kind.run is author.run and kind.finish is author.finish else None
+
+
+def mark_unsupported(task: Task, request: Request, reply: Any) -> Any:
+    """With `details`, flag each item of a batch that failed for the kind of its content."""
+    if not (request.is_batch and isinstance(reply, list) and len(reply) == len(request.items)):
+        return reply
+    for item, entry in zip(request.items, reply, strict=True):
+        if isinstance(item, Item) and item.options.details and isinstance(entry, dict) and "error" in entry:
+            kinds = {part.kind for part in parts_of(item.messages, Reference)} or {"text"}
+            if kinds - {"file"} - task._inputs():
+                entry["unsupported"] = True
+    return reply
 
 
 def culprit(task: Task) -> str:

@@ -80,7 +80,7 @@ class ModelCheck:
                 self._check_processor(files, family, pools)
         if self.settings.backend_url:
             return [Network(model_type, 0, 0, model_type in transformers.CONFIG_MAPPING)]
-        if pools and not (adapter and expects_output_layer(adapter.shapes)):
+        if pools and family.has_chat_template and not (adapter and expects_output_layer(adapter.shapes)):
             return [self._network(base, transformers.AutoModel, adapter)]
         return [self._network(base, family.auto_class, adapter, OUTPUT_LAYER if pools else ())]
 

@@ -21,7 +21,7 @@ from mmhandlers.models.family import Family, ModelKind
 from mmhandlers.models.laguna.encoders import PixelStatistics, VisionTower
 from mmhandlers.models.laguna.projectors import load_projector
 from mmhandlers.models.laguna.prompts import ProjectorPrompts
-from mmhandlers.models.laguna.spec import WEIGHTS_FILE, Spec, find_checkpoint, read_spec, variable
+from mmhandlers.models.laguna.spec import SPEC_FILE, WEIGHTS_FILE, Spec, find_checkpoint, read_spec, variable
 from mmhandlers.network.decoder import Decoder
 from mmhandlers.network.model import Model
 from mmhandlers.processing.builder import Inputs
@@ -62,6 +62,9 @@ class LagunaVision(Model):
         self.builder.source, self.builder.checkpoint_name = (
             checkpoint.files.source,
             folder.relative_to(root).as_posix(),
+        )
+        self.builder.stored = sorted(
+            (folder / WEIGHTS_FILE, folder / SPEC_FILE, *folder.glob("lora/adapter_model.*"))
         )
         self.builder.rows_per_tile = self._check_widths()
         logger.info("Projector checkpoint %s, on %s", folder, backbone.files.source)

@@ -1,7 +1,9 @@
 """A prompt whose `input_ids` open with one stand-in token for each visual embedding."""
 
+import hashlib
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -30,6 +32,7 @@ class ProjectorPrompts(PromptBuilder):
     intake = Intake(("image",))
     answers_text = False
     checkpoint_name: str
+    stored: list[Path]  # the checkpoint's own files
     rows_per_tile: int  # known once the encoder has run
 
     def __init__(self, backbone: Checkpoint, spec: Spec, encoder: PixelStatistics | VisionTower) -> None:
@@ -38,6 +41,9 @@ class ProjectorPrompts(PromptBuilder):
         self.encoder = encoder
         self.control = ControlTokens(self.tokenizer)
         self.end_of_turn = self._find_end_of_turn()
+
+    def digest(self) -> str:
+        return "".join(hashlib.sha256(path.read_bytes()).hexdigest() for path in self.stored)
 
     def _find_end_of_turn(self) -> tuple[str, ...]:
         """Find what the template writes after an answer. Laguna's generation config does not stop there."""

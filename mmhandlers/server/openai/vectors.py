@@ -14,7 +14,8 @@ from mmhandlers.server.parameters import flag, honoured, require_kind, task_opti
 from mmhandlers.tasks.base import Task, blaming, culprit
 from mmhandlers.tasks.embedding import EmbeddingTask
 
-SIMILARITY = {"source_sentence", "sentences"}
+# Each changes the shape of the reply, which these routes fix.
+RESHAPING = {"source_sentence", "sentences", "per_page", "candidate_labels", "hypothesis_template"}
 
 
 async def embed(call: Call) -> Response:
@@ -29,7 +30,11 @@ async def rerank(call: Call) -> Response:
 
 def _embed(call: Call) -> Response:
     task, own = call.service.task, task_options(call)
-    hidden = {*SIMILARITY, "top_n"} if isinstance(task, EmbeddingTask) else set()
+    if isinstance(task, EmbeddingTask) and task.model.embeds_tokens:
+        raise InputError(
+            "This model gives a vector for each token, which this route cannot hold. Use /v1/rerank or /."
+        )
+    hidden = {*RESHAPING, "top_n"} if isinstance(task, EmbeddingTask) else set()
     options = honoured(call.body.json(), {"input", "encoding_format", *own} - hidden)
     encoding = (options.get if "encoding_format" in own else options.pop)("encoding_format", "float")
     if encoding not in ("float", "base64"):
@@ -69,7 +74,7 @@ def _vector(reply: dict[str, Any], encoding: str, task: Task) -> list[float] | s
 
 
 def _rerank(call: Call) -> Response:
-    options = task_options(call) - SIMILARITY - {"encoding_format", "normalize"}
+    options = task_options(call) - RESHAPING - {"encoding_format", "normalize"}
     item = honoured(call.body.json(), {"query", "documents", "return_documents", *options})
     returns_documents = flag(item, "return_documents")
     if not isinstance(item.get("documents"), list):

@@ -63,6 +63,9 @@ class OcrTask(Task):
                 f"Use {USUAL_LAYOUT_MODEL}."
             )
 
+    def _inputs(self) -> set[str]:
+        return {"image"}
+
     def run(self, item: Item[OcrOptions]) -> Rounds:
         if videos := parts_of(item.messages, Video):
             raise InputError("this task reads images and documents, not video.", field=videos[0].field)

@@ -2,14 +2,21 @@
 
 import unicodedata
 from dataclasses import dataclass, replace
+from typing import Any
 
 from mmhandlers.media.parts import Message, Messages, Part, Picture, Sizing, Text, Video, replace_parts
+from mmhandlers.settings import Settings
 
 TOKEN_PIXELS = 32 * 32
 VIDEO = Sizing(fps=1, max_frames=64, total_pixels=7680 * TOKEN_PIXELS, resizer="utils")
 JUDGE = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct provided. "
     'Note that the answer can only be "yes" or "no".'
+)
+RETAIL_HINT = (
+    "Documents are being embedded under the default instruction, which calls them retail products, and at "
+    "768 pixels at most. For a new index of documents, set MMHANDLERS_EMBEDDING_RECIPE=official. To keep an "
+    "existing index and silence this, set it to 'existing'."
 )
 
 
@@ -58,6 +65,14 @@ RECIPES = {
         ),
     )
 }
+# A model that embeds each token takes no instruction, and reads a page at its processor's own size.
+TOKENS = Recipe("tokens", "", Sizing(resizer="processor"))
+
+
+def recipe_for(model: Any, settings: Settings) -> Recipe:
+    if model.embeds_tokens:
+        return TOKENS
+    return RECIPES["reranker" if model.reranks else settings.embedding_recipe or "existing"]
 
 
 def judging(instruction: str, query: Message, document: Message) -> Messages:
