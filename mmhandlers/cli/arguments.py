@@ -27,6 +27,14 @@ def add_task_and_model(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--model", default="", help="a folder or a Hub name; default: the task's own model")
 
 
+def add_endpoint(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--url", help="a deployed endpoint, in place of a local model")
+    parser.add_argument(
+        "--token",
+        help="for --url; default: your Hugging Face login for its endpoints, else MMHANDLERS_API_KEY",
+    )
+
+
 def add_markdown(parser: argparse.ArgumentParser) -> None:
     summary = "also write each document's text to DIR/NAME.md, with its figures"
     parser.add_argument("--markdown", type=path, metavar="DIR", help=summary)

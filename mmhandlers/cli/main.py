@@ -9,7 +9,7 @@ from importlib import import_module
 from mmhandlers import __version__
 from mmhandlers.errors import MMHandlersError
 
-COMMANDS = ("run", "serve", "pack", "doctor", "deploy", "batch")
+COMMANDS = ("run", "serve", "pack", "doctor", "deploy", "batch", "search")
 INTERRUPTED = 130
 
 

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import re
+from itertools import count, takewhile
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -35,6 +36,14 @@ def path_for(folder: Path, name: object) -> Path:
             safe = f"{safe[:40]}-{hashlib.sha256(safe.encode()).hexdigest()[:12]}"
         parts.append(safe or "%")
     return folder.joinpath(*parts[:-1], f"{parts[-1]}.md")
+
+
+def remove(path: Path) -> None:
+    """Delete what `save` wrote there."""
+    path.unlink(missing_ok=True)
+    figures = (path.with_name(f"{path.stem}-{number}.jpg") for number in count(1))
+    for figure in takewhile(Path.is_file, figures):
+        figure.unlink()
 
 
 def save(reply: dict[str, Any], path: Path) -> None:

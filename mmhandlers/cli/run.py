@@ -67,11 +67,11 @@ def _saving(handler: Callable[[Any], Any], body: Any, arguments: argparse.Namesp
 
 
 def _body(arguments: argparse.Namespace) -> Any:
-    images = [_media(name) for name in arguments.image or ()]
+    images = [read_media(name) for name in arguments.image or ()]
     fields = {
         "image": images[0] if len(images) == 1 else images,
-        "audio": arguments.audio and _media(arguments.audio),
-        "video": arguments.video and _media(arguments.video),
+        "audio": arguments.audio and read_media(arguments.audio),
+        "video": arguments.video and read_media(arguments.video),
         "text": arguments.text,
     }
     item = {name: value for name, value in fields.items() if value}
@@ -86,7 +86,7 @@ def _body(arguments: argparse.Namespace) -> Any:
     return body | {"parameters": own | options if isinstance(own, dict) else own}
 
 
-def _media(name: str) -> str | bytes:
+def read_media(name: str) -> str | bytes:
     """Read a named file. It is the user's own, so the guard on paths in requests does not apply."""
     return name if name.lower().startswith(("http://", "https://", "data:")) else _read(name)
 

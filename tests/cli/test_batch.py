@@ -76,7 +76,7 @@ def test_tables_are_read_as_they_are_saved(echo, name, content):
 @pytest.mark.parametrize(
     ("name", "content", "said"),
     [
-        ("in.csv", "Catalogue\nid,text\na,b", "line 1: the first row must be a header"),
+        ("in.csv", "id,title\na,b", "line 1: the first row must be a header"),
         ("in.csv", "id,text\na,x\nb,red, blue", "line 3: the row has 3 cells"),
         ("in.csv", "id,text\na,red\nblue", "line 3: the row has 1 cells"),
         ("in.csv", 'id,text\na,"red\nb,blue', "line 2: a quote is not closed"),
@@ -143,7 +143,7 @@ def test_a_folders_files_are_told_by_content(echo, tmp_path):
         command("batch", tmp_path, "--out", echo.out, "--url", echo.url)
     found = {row["id"]: row.get("sent") for row in results(echo.out)}
     image, audio = b64(files["a.jpg"]), b64(files["b/c"])
-    assert found == {"a.jpg": {"image": image}, "b/c": {"audio": audio}, "d.txt": {"text": "red"}, "e": None}
+    assert found == {"a.jpg": {"image": image}, "b/c": {"audio": audio}, "d.txt": {"text": "red"}}
 
 
 def test_a_killed_run_resumes_with_each_row_once(echo, tmp_path):

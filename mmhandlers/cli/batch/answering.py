@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from mmhandlers.cli.batch.source import Row, Source
+from mmhandlers.cli.batch.rows import Row
+from mmhandlers.cli.batch.source import Source, Unsupported
 from mmhandlers.cli.client import Refused
 from mmhandlers.errors import InferenceError, InputError
 from mmhandlers.media.ahead import map_ahead
@@ -56,9 +57,7 @@ class Answerer:
     def _answer(self, batch: list[Entry]) -> list[tuple[Row, Reply]]:
         items = [item for _, item in batch if isinstance(item, dict)]
         replies = iter(self._replies(items) if items else ())
-        return [
-            (row, next(replies) if isinstance(item, dict) else {"error": str(item)}) for row, item in batch
-        ]
+        return [(row, next(replies) if isinstance(item, dict) else _failure(item)) for row, item in batch]
 
     def _replies(self, items: list[dict[str, Any]]) -> list[Reply]:
         try:
@@ -72,7 +71,7 @@ class Answerer:
             return [self._insist(items[0], replies[0])]
         # Limits on time, pages and bytes are a whole request's, so a row may have failed for its neighbours.
         return [
-            self._replies([item])[0] if "error" in reply else reply
+            self._replies([item])[0] if "error" in reply and not reply.get("unsupported") else reply
             for item, reply in zip(items, replies, strict=True)
         ]
 
@@ -106,6 +105,10 @@ class Answerer:
         raise InferenceError(
             "The endpoint did not give one object for each row. Check that it runs mmhandlers."
         )
+
+
+def _failure(error: InputError) -> Reply:
+    return {"error": str(error)} | ({"unsupported": True} if isinstance(error, Unsupported) else {})
 
 
 def _failed_if_partial(reply: Reply) -> Reply:

@@ -1,33 +1,35 @@
-"""The results file: the only record of progress. Lines are appended, so a kill can spoil only the last."""
+"""--out, and the journal that holds finished rows until --out can be written anew."""
 
 import json
+import logging
 import sqlite3
-from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
+from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-from mmhandlers.cli.batch.source import Row
-from mmhandlers.cli.writing import naming_file, replacing
+from mmhandlers.cli.batch.ledger import Ledger, Wishes
+from mmhandlers.cli.batch.records import FINGERPRINTS, Record, packed, with_kept
+from mmhandlers.cli.batch.stores import journal_path, open_store
+from mmhandlers.cli.batch.stores.json_lines import Entry, Fetch, JsonLines, record_in
 from mmhandlers.errors import InferenceError, InputError
 
-OPENING = b'{"id": '
-# Each, with what must stay the same. Older results and endpoints lack the second.
-FINGERPRINTS = {
-    "fingerprint": "model, settings and options",
-    "processor_fingerprint": "tokenizer, template and processor files",
-}
+logger = logging.getLogger(__name__)
+
+OUT, JOURNAL = 0, 1
 
 
 @contextmanager
-def open_results(path: Path, retry_failed: bool) -> Iterator["Results"]:
-    path = path.resolve()
+def open_results(path: Path, wishes: Wishes) -> Iterator["Results"]:
+    open_store(path)  # refuses a wrong name before the lock leaves a file
     try:
-        # An unnamed database is a temporary file, so memory does not grow with the number of ids.
+        # An unnamed database is a temporary file.
         with FileLock(path.with_name(f".{path.name}.lock"), timeout=0), closing(sqlite3.connect("")) as index:
-            yield Results(path, index, retry_failed)
+            yield Results(path, Ledger(index, wishes, str(path)))
     except Timeout:
         raise InputError(f"Another run is writing {path}. Wait for it, or name another --out.") from None
     except sqlite3.OperationalError as error:
@@ -38,101 +40,74 @@ def open_results(path: Path, retry_failed: bool) -> Iterator["Results"]:
 
 
 class Results:
-    def __init__(self, path: Path, index: sqlite3.Connection, retry_failed: bool) -> None:
-        self.path = path
-        self.index = index
-        self.count = self.failed = 0
-        self.first_failure = ""
-        self.fingerprints: dict[str, str] = {}
-        index.execute("CREATE TABLE done (id TEXT PRIMARY KEY, digest TEXT)")
-        index.execute("CREATE TABLE asked (id TEXT PRIMARY KEY)")
-        if path.exists():
-            self._load(retry_failed)
-            if retry_failed:
-                self._drop_failed()
+    """New rows are appended to JSON Lines. All else goes through the journal, so --out is never half new."""
 
-    def _load(self, skip_failed: bool) -> None:
-        whole, line = 0, b"\n"
-        with naming_file(self.path), self.path.open("r+b") as file:
-            for number, line in enumerate(file, start=1):
-                result = _parse(line)
-                if (
-                    result is None
-                    and not line.endswith(b"\n")
-                    and line[: len(OPENING)] == OPENING[: len(line)]
-                ):
-                    file.truncate(whole)
-                    return
-                if result is None or not {"id", "digest"} <= result.keys():
-                    raise InputError(
-                        f"{self.path}, line {number} is not a result of batch. Name another --out."
-                    )
-                whole += len(line)
-                if not (skip_failed and "error" in result):
-                    self._count(result)
-                    digest = None if "error" in result else result["digest"]
-                    self.index.execute(
-                        "INSERT OR REPLACE INTO done VALUES (?, ?)", (_key(result["id"]), digest)
-                    )
-            if not line.endswith(b"\n"):
-                file.write(b"\n")
+    def __init__(self, path: Path, ledger: Ledger) -> None:
+        self.out, self.journal = open_store(path), JsonLines(journal_path(path))
+        self.ledger = ledger
+        self.fingerprints: dict[str, str] = {}  # of this run's model; empty until it has replied
+        self._target: JsonLines | None = None
+        ledger.load(OUT, self.out.heads())
+        ledger.load(JOURNAL, self.journal.heads())
 
-    def _drop_failed(self) -> None:
-        with replacing(self.path) as new, self.path.open("rb") as old:
-            new.writelines(line for line in old if "error" not in json.loads(line))
+    def hold_to(self, row_id: Any, reply: Mapping[str, Any]) -> None:
+        """Refuse a reply that cannot stand beside the others. With --update, a new model outdates them."""
+        found = {name: str(reply[name]) for name in FINGERPRINTS if reply.get(name)}
+        if found and not self.fingerprints:
+            stored, model = self.ledger.fingerprints(), found.get("model_fingerprint")
+            if (
+                model
+                and self.ledger.wishes.update
+                and any(each.get("model_fingerprint", model) != model for each in stored)
+            ):
+                logger.warning("Another model made %s, so all its rows are answered again.", self.out.path)
+                self.ledger.outdate(model)
+                stored, self._target = self.ledger.fingerprints(), self.journal
+            for each in stored:
+                self._compare(f"The result of row {row_id!r}", found, each)
+        self._compare(f"The result of row {row_id!r}", found, self.fingerprints)
+        self.fingerprints |= found
 
-    def _count(self, result: dict[str, Any]) -> None:
-        for key, covered in FINGERPRINTS.items():
-            if (found := result.get(key)) and found != self.fingerprints.setdefault(key, found):
+    def _compare(self, subject: str, found: Mapping[str, str], others: Mapping[str, str]) -> None:
+        for name, covered in FINGERPRINTS.items():
+            if name in found and others.get(name, found[name]) != found[name]:
+                model = found.get("model_fingerprint")
+                is_new = model and others.get("model_fingerprint", model) != model
+                flag = "--prune" if self.ledger.wishes.update else "--update"
+                way = f", add {flag} to replace them all," if is_new else ","
                 raise InputError(
-                    f"The vector of row {result['id']!r} has the {key} {found}, and those in {self.path} "
-                    f"have {self.fingerprints[key]}, so they cannot be compared. Use the same {covered}, or "
-                    "name another --out."
+                    f"{subject} has the {name} {found[name]}, and those in {self.out.path} have "
+                    f"{others[name]}, so they cannot be compared. Use the same {covered}{way} or name "
+                    "another --out."
                 )
-        self.count += 1
-        if "error" in result:
-            self.failed += 1
-            self.first_failure = self.first_failure or f"row {result['id']!r}: {result['error']}"
 
-    def compare(self, rows: Iterable[Row]) -> tuple[int, int]:
-        """How many rows there are, and how many of them have no result yet."""
-        total = left = 0
-        for row in rows:
-            if not self.index.execute("INSERT OR IGNORE INTO asked VALUES (?)", (_key(row.id),)).rowcount:
-                raise InputError(f"{row.where}: the id {row.id!r} is used twice. Give each row its own.")
-            stored = self._stored(row)
-            if stored and stored[0] not in (None, row.digest):
-                raise InputError(
-                    f"{row.where}: the row or the options have changed since {self.path} got a result for "
-                    f"the id {row.id!r}. Name another --out, or delete that result's line."
-                )
-            total, left = total + 1, left + (stored is None)
-        return total, left
+    def append(self, records: list[Record]) -> None:
+        """Write one row's records."""
+        self.hold_to(records[0]["id"], records[0])
+        if self._target is None:
+            is_adding = not (self.journal.path.exists() or self.ledger.replaces_any())
+            self._target = self.out if is_adding and isinstance(self.out, JsonLines) else self.journal
+        position = self._target.append(records if isinstance(self.out, JsonLines) else map(packed, records))
+        self.ledger.enter(JOURNAL if self._target is self.journal else OUT, position, records)
 
-    def holds(self, row: Row) -> bool:
-        return self._stored(row) is not None
+    def finish(self) -> None:
+        """Write --out anew, if it lacks a result, holds one too many, or is out of order."""
+        known: dict[str, str] = {}
+        for each in self.ledger.fingerprints():
+            self._compare("A result", each, known)
+            known |= each
+        is_stale = self.journal.path.exists() or self.ledger.replaces_any()
+        if is_stale or any(one.position > other.position for one, other in pairwise(self.ledger.places())):
+            with ExitStack() as stack:
 
-    def _stored(self, row: Row) -> tuple[str | None] | None:
-        return self.index.execute("SELECT digest FROM done WHERE id = ?", (_key(row.id),)).fetchone()
+                @cache
+                def fetcher(store: int) -> Fetch:
+                    return stack.enter_context((self.out, self.journal)[store].fetching())
 
-    def append(self, answered: Iterable[tuple[Row, dict[str, Any]]]) -> None:
-        with naming_file(self.path), self.path.open("ab") as file:
-            for row, reply in answered:
-                ours = {"id": row.id, "digest": row.digest}
-                result = ours | {name: reply[name] for name in reply if name != "timings"} | ours
-                self._count(result)
-                # Half a surrogate pair, as in a file name that is not UTF-8, becomes a JSON escape.
-                file.write(json.dumps(result, ensure_ascii=False).encode(errors="backslashreplace") + b"\n")
+                self.out.replace(lambda: self._entries(fetcher))
+            self.journal.path.unlink(missing_ok=True)
 
-
-def _parse(line: bytes) -> dict[str, Any] | None:
-    try:
-        value = json.loads(line)
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None
-
-
-def _key(row_id: Any) -> str:
-    """An id as the index holds it: 7 and "7" are one."""
-    return ascii(str(row_id))
+    def _entries(self, fetcher: Callable[[int], Fetch]) -> Iterator[Entry]:
+        for store, position, lines, new_kept in self.ledger.places():
+            for entry in fetcher(store)(position, lines):
+                yield entry if new_kept is None else with_kept(record_in(entry), json.loads(new_kept))

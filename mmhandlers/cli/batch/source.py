@@ -1,186 +1,183 @@
-"""The rows of a batch, with their ids, and the request item that each becomes."""
+"""The input of a batch: its rows, and the request item that each becomes."""
 
 import base64
 import hashlib
-import json
-import logging
 import os
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import chain
 from pathlib import Path
 from typing import Any
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
-from mmhandlers.cli.batch.tables import CONTENT_FIELDS, read_table
+from mmhandlers.cli.batch.columns import CONTENT_FIELDS
+from mmhandlers.cli.batch.files import UNREADABLE, Files, local_path
+from mmhandlers.cli.batch.folder import Patterns, files_in
+from mmhandlers.cli.batch.rows import Row, shared_beside, table_rows
+from mmhandlers.cli.batch.tables import Table
+from mmhandlers.cli.batch.tables.text import encoding_of, wrong_encoding
 from mmhandlers.cli.markdown import asking_for_figures
 from mmhandlers.errors import InputError
-from mmhandlers.media.sniff import detect_kind
-from mmhandlers.media.sources import MAX_PATH_CHARS
+from mmhandlers.media.sniff import UNKNOWN
 from mmhandlers.payload.content import CONTENT, MEDIA
-from mmhandlers.payload.request import TOKEN_LIMIT_KEYS
-
-logger = logging.getLogger(__name__)
 
 MEDIA_FIELDS = {key for kind in MEDIA for key in CONTENT[kind]}
-TEXT_SUFFIXES = (".txt", ".md")
-CLUTTER = ("Thumbs.db", "desktop.ini")
 # Options that came after the first release. A table may well have had a column of such a name all along.
 LATER_OPTIONS = {
     "audio": ("track", "channel"),
     "image": ("verify", "layout", "rotate", "blocks", "figures", "headers", "footers", "join_tables"),
+    "any": ("per_page", "candidate_labels", "hypothesis_template"),
 }
-MOST_NAMES = 20  # of fields, in the line that describes the input
 
 
-@dataclass(frozen=True)
-class Row:
-    id: str | int
-    where: str
-    fields: dict[str, Any]
-
-    @property
-    def digest(self) -> str:
-        """Digest the fields. Results store it, so the same fields must give it in every release."""
-        fields = {name: value for name, value in self.fields.items() if name != "password"}
-        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:12]
+class Unsupported(InputError):
+    """The task cannot take this file of a folder, so it is skipped."""
 
 
+@dataclass
 class Source:
-    def __init__(
-        self,
-        path: Path,
-        shared: Mapping[str, str],
-        outputs: Iterable[Path | None],
-        wants_figures: bool = False,
-        has_own_task: bool = False,
-    ) -> None:
-        if not path.exists():
-            raise InputError(f"There is no {path}. Name a folder, a CSV file or a JSON Lines file.")
-        self.path = path
-        self.shared = shared
-        self.wants_figures = wants_figures
-        self.later_options = {} if has_own_task else LATER_OPTIONS  # its own options may have these names
-        self.outputs = [output.resolve() for output in outputs if output]
-        self.is_folder = path.is_dir()
-        self.names: dict[str, None] = {}
+    path: Path
+    table: Table | None  # None for a folder, or a single file
+    shared: Mapping[str, Any]
+    files: Files
+    outputs: Sequence[Path]
+    include: Patterns
+    exclude: Patterns
+    encoding: str | None = None
+    per_page: bool = False
+    asks_per_page: bool = True  # False for a task that has no such option, and gives pages unasked
+    wants_figures: bool = False
+    has_own_task: bool = False  # its options may have the names of our later ones
+    refused: set[str] = field(default_factory=set)  # kinds of file that the task is known not to take
+
+    @cached_property
+    def is_folder(self) -> bool:
+        return self.path.is_dir()
+
+    @cached_property
+    def _start(self) -> str:
+        """The folder from which a row's paths start."""
+        return str((self.path if self.is_folder else self.path.parent).absolute())
 
     def rows(self) -> Iterator[Row]:
-        rows = self._files() if self.is_folder else self._records()
+        if self.table:
+            rows = table_rows(self.table, self.shared, self.has_own_task)
+        else:
+            names = files_in(self.path, self.include, self.exclude, self.outputs)
+            rows = (
+                Row(name, name, dict(self.shared)) for name in (names if self.is_folder else [self.path.name])
+            )
         if (first := next(rows, None)) is None:
-            raise InputError(f"{self.path} holds nothing to answer.")
-        return chain([first], rows)
+            advice = " Check --include and --exclude." if self.include or self.exclude else ""
+            raise InputError(f"{self.path} holds nothing to answer.{advice}")
+        for row in chain([first], rows):
+            if self.per_page:
+                row.fields["per_page"] = True
+            yield row
 
-    def describe(self) -> None:
-        """Say how the columns were read, so that a misnamed one is seen before hours of work."""
-        if others := [name for name in self.names if name not in CONTENT_FIELDS]:
-            content = [name for name in self.names if name in CONTENT_FIELDS]
-            logger.warning(
-                "The model reads %s. It ignores %s, unless they are options of its task.", content, others
-            )
+    def reason_to_skip(self, row: Row) -> str | None:
+        if row.is_blank:
+            return "nothing to send"
+        if not self.is_folder:
+            return None
+        if not (kind := self.kind_of(row)):
+            return "not an image, PDF, recording, video, or .txt or .md with text"
+        if kind == "text" and row.fields.keys() & CONTENT["text"]:
+            return "text, where an --option gives the text"
+        return f"{kind}, which the task cannot take" if kind in self.refused else None
 
-    def _files(self) -> Iterator[Row]:
-        def refuse(error: OSError) -> None:
-            raise error
+    def kind_of(self, row: Row) -> str:
+        return self.files.kind(self._own_file(row))
 
-        for folder, folders, names in os.walk(self.path, onerror=refuse, followlinks=True):
-            here = Path(folder).resolve()
-            folders[:] = sorted(
-                name
-                for name in folders
-                if name[0] != "."
-                and not here.is_relative_to((here / name).resolve())
-                and (here / name).resolve() not in self.outputs
-            )
-            for name in sorted(names):
-                if name[0] != "." and name not in CLUTTER and (here / name).resolve() not in self.outputs:
-                    relative = Path(folder, name).relative_to(self.path).as_posix()
-                    yield Row(relative, relative, dict(self.shared))
+    def content_hash(self, row: Row) -> str:
+        return _joined([self.files.hash(path) for path in self._paths(row)])
 
-    def _records(self) -> Iterator[Row]:
-        has_ids = None
-        for number, (line, fields) in enumerate(read_table(self.path), start=1):
-            where = f"{self.path}, line {line}"
-            has_ids = "id" in fields if has_ids is None else has_ids
-            if has_ids != ("id" in fields) or (
-                has_ids and (type(fields["id"]) not in (str, int) or fields["id"] == "")
-            ):
-                raise InputError(
-                    f"{where}: give every row an id, as text or a whole number, or give none one."
-                )
-            row_id = fields.pop("id", number)
-            if len(self.names) < MOST_NAMES:
-                self.names |= dict.fromkeys(fields)
-            fields.pop("role", None)  # a list of objects that all have one would be read as a conversation
-            yield Row(row_id, where, self._shared_beside(fields) | fields)
+    def is_readable(self, row: Row) -> bool:
+        return all(self.files.hash(path) != UNREADABLE for path in self._paths(row))
 
-    def _shared_beside(self, fields: dict[str, Any]) -> dict[str, str]:
-        """The shared fields that the row lacks, under any of their names, and in its `parameters` too."""
-        parameters = fields.get("parameters")
-        own = {*fields, *(parameters if isinstance(parameters, dict) else ())}
-        own |= {
-            key for keys in (*CONTENT.values(), TOKEN_LIMIT_KEYS) if own.intersection(keys) for key in keys
-        }
-        return {name: value for name, value in self.shared.items() if name not in own}
+    def file_names(self, row: Row) -> list[str | None]:
+        """Name a row's images and documents, in order. Data has no name."""
+        if not self.table:
+            return [str(row.id)]
+        given = next((row.fields[key] for key in CONTENT["image"] if key in row.fields), [])
+        return [
+            each
+            if local_path(each, self._start) or str(each)[:8].lower().startswith(("http:", "https:"))
+            else None
+            for each in (given if isinstance(given, list) else [given])
+        ]
+
+    def request_fields(self, row: Row) -> dict[str, Any]:
+        """Give the row's fields as they are sent, before its files are read."""
+        item = dict(row.fields)
+        for kind, names in () if self.has_own_task else LATER_OPTIONS.items():
+            if kind == "any" or item.keys() & {*CONTENT[kind], "messages"}:
+                item = {name: value for name, value in item.items() if name not in names}
+                shared = shared_beside(self.shared, {"parameters": item.get("parameters")})
+                item |= {name: shared[name] for name in names if name in shared}
+        return item | ({"per_page": True} if self.per_page and self.asks_per_page else {})
 
     def item(self, row: Row) -> dict[str, Any]:
-        """The row with its files read. They are the user's own, so the guard on paths does not apply."""
-        item = dict(row.fields)
-        for kind, names in self.later_options.items():
-            if item.keys() & {*CONTENT[kind], "messages"}:
-                item = {name: value for name, value in item.items() if name not in names}
-                shared = self._shared_beside({"parameters": item.get("parameters")})
-                item |= {name: shared[name] for name in names if name in shared}
-        for name in item.keys() & MEDIA_FIELDS:
-            # A path from the command line starts from the working folder.
-            start = Path() if item[name] is self.shared.get(name) else self.path.parent
-            if isinstance(item[name], list):
-                item[name] = [_embedded(each, start, name) for each in item[name]]
-            else:
-                item[name] = _embedded(item[name], start, name)
-        if self.is_folder:
-            name, value = _file_field(self.path / str(row.id))
-            if item.keys() & CONTENT[name]:
-                raise InputError(
-                    f"The file is the row's {name}, and so is an --option. Leave that option out."
-                )
-            item[name] = value
-        item = asking_for_figures(item) if self.wants_figures else item
-        return item | {"details": True}  # for the fingerprint, and the reason an answer ended
-
-
-def _file_field(path: Path) -> tuple[str, str]:
-    data = _read(path, "The file")
-    if path.suffix.lower() in TEXT_SUFFIXES:
+        """Read the row's files, and set its hash. They are the user's own, so no guard on paths applies."""
+        if reason := self.reason_to_skip(row):
+            raise Unsupported(reason)
+        hashes: list[str] = []
         try:
-            return "text", data.decode(json.detect_encoding(data))
+            item = self._with_files(row, hashes)
+        except InputError:
+            row.content_hash = self.content_hash(row)
+            raise
+        row.content_hash = _joined(hashes)
+        if self.table and not (self.table.is_json or self.has_own_task) and CONTENT_FIELDS.isdisjoint(item):
+            raise InputError("The row has nothing to send: text or a file must be provided.")
+        item = asking_for_figures(item) if self.wants_figures else item
+        return item | {"details": True}  # for the fingerprints, and the reason an answer ended
+
+    def _with_files(self, row: Row, hashes: list[str]) -> dict[str, Any]:
+        def read(path: str, subject: str) -> bytes:
+            data, digest = self.files.read(path, subject)
+            hashes.append(digest)
+            return data
+
+        item = self.request_fields(row)
+        for name in sorted(item.keys() & MEDIA_FIELDS):
+            values = [
+                base64.b64encode(read(path, f"Invalid {name}: {path}")).decode() if path else value
+                for value, path in self._named(name, item[name])
+            ]
+            item[name] = values if isinstance(item[name], list) else values[0]
+        if not self.table:
+            data, kind = read(self._own_file(row), "The file"), self.kind_of(row)
+            if kind in ("", UNREADABLE):
+                raise InputError(UNKNOWN)
+            if item.keys() & CONTENT[kind]:
+                raise InputError(
+                    f"The file is the row's {kind}, and so is an --option. Leave that option out."
+                )
+            item[kind] = self._decoded(data) if kind == "text" else base64.b64encode(data).decode()
+        return item
+
+    def _paths(self, row: Row) -> list[str]:
+        """List the files of a row, in the order in which `item` reads them."""
+        names = sorted(row.fields.keys() & MEDIA_FIELDS)
+        paths = [path for name in names for _, path in self._named(name, row.fields[name]) if path]
+        return paths if self.table else [*paths, self._own_file(row)]
+
+    def _named(self, name: str, given: Any) -> list[tuple[Any, str | None]]:
+        # A path from the command line starts from the working folder.
+        start = str(Path.cwd()) if given is self.shared.get(name) else self._start
+        return [(each, local_path(each, start)) for each in (given if isinstance(given, list) else [given])]
+
+    def _own_file(self, row: Row) -> str:
+        return f"{self._start}{os.sep}{row.id}"
+
+    def _decoded(self, data: bytes) -> str:
+        try:
+            return data.decode(encoding_of(data, self.encoding))
         except UnicodeError:
-            raise InputError("The file is not Unicode text. Save it as UTF-8.") from None
-    kind = detect_kind(data)
-    return "image" if kind == "document" else kind, base64.b64encode(data).decode()
+            raise InputError(wrong_encoding("The file", self.encoding)) from None
 
 
-def _embedded(value: Any, start: Path, field: str) -> Any:
-    if not isinstance(value, str) or not 0 < len(value) <= MAX_PATH_CHARS:
-        return value
-    if value.lower().startswith(("http://", "https://", "data:")):
-        return value
-    name = url2pathname(urlsplit(value).path) if value.lower().startswith("file:") else value
-    spellings = [start / os.path.expanduser(each) for each in (name, name.replace("\\", "/"))]  # noqa: PTH111
-    path = next(filter(os.path.exists, spellings), None)
-    if path is None and "." not in value:
-        return value  # base64, which has no dot
-    return base64.b64encode(_read(path or spellings[0], f"Invalid {field}: {spellings[0]}")).decode()
-
-
-def _read(path: Path, subject: str) -> bytes:
-    try:
-        if not path.is_file():
-            raise InputError(f"{subject} is missing, or is not a plain file.")
-        data = path.read_bytes()
-    except OSError as error:
-        raise InputError(f"{subject} could not be read: {error.strerror}.") from None
-    if not data:
-        raise InputError(f"{subject} is empty.")
-    return data
+def _joined(hashes: list[str]) -> str:
+    """Make a row's hash from those of its files. Results store it, so it stays the same in every release."""
+    return hashlib.sha256(" ".join(hashes).encode()).hexdigest()[:16]

@@ -1,0 +1,11 @@
+"""Say which extra to install, where a file's format needs one."""
+
+from importlib.util import find_spec
+from pathlib import Path
+
+from mmhandlers.errors import StartupError
+
+
+def require_tables(path: Path) -> None:
+    if not all(map(find_spec, ("openpyxl", "pyarrow"))):
+        raise StartupError(f"{path} needs the extra 'tables'. In a clone, run: pip install '.[tables]'")
