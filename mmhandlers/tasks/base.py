@@ -102,7 +102,7 @@ def mark_unsupported(task: Task, request: Request, reply: Any) -> Any:
         return reply
     for item, entry in zip(request.items, reply, strict=True):
         if isinstance(item, Item) and item.options.details and isinstance(entry, dict) and "error" in entry:
-            kinds = {part.kind for part in parts_of(item.messages, Reference)} or {"text"}
+            kinds: set[str] = {part.kind for part in parts_of(item.messages, Reference)} or {"text"}
             if kinds - {"file"} - task._inputs():
                 entry["unsupported"] = True
     return reply

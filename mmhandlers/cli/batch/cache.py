@@ -52,6 +52,8 @@ class Cache:
 
     def get(self, subject: str, stamp: str) -> str | None:
         try:
+            if not self.database.in_transaction:
+                self.database.execute("BEGIN")  # or each look-up would lock and unlock the file
             found = self.database.execute(
                 "SELECT value FROM facts WHERE subject = ? AND stamp = ?", (_bytes(subject), stamp)
             ).fetchone()

@@ -31,7 +31,7 @@ COLUMN_OPTIONS = {
     }.items()
     for name in names
 }
-PLACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+PLACE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]")
 
 
 @lru_cache(maxsize=1_024)
@@ -46,10 +46,10 @@ class Columns:
         self, id: str | None, text: str | None, media: Mapping[str, Sequence[str]], keep: Sequence[str]
     ) -> None:
         self.id = field_name(id or "id")
-        self.template = text if text is None or "{" in text else f"{{{text}}}"  # a lone name is a column
+        template = f"{{{text}}}" if text and "{" not in text else text or ""  # a lone name is a column
         self.media = {kind: [*map(field_name, names)] for kind, names in media.items() if names}
         self.keep = {name.strip(): field_name(name) for name in keep}
-        in_text = [name for name in PLACE.findall(self.template or "") if name]
+        in_text = [name for name in PLACE.findall(template) if name]
         if text is not None and not in_text:
             raise InputError('Invalid --text: name a column, as in --text "{Title}. {Description}".')
         typed = [
@@ -59,6 +59,9 @@ class Columns:
             *keep,
         ]
         self.named = {field_name(name): name for name in typed}
+        self._in_text = [*map(field_name, in_text)]
+        # Only bare {} is left for str.format, so a heading is never read as an attribute or a format.
+        self._format = PLACE.sub(lambda found: "{}" if found[1] else found[0][0] * 2, template)
         self.maps_content = bool(in_text or self.media)
 
     def is_header(self, names: Collection[str]) -> bool:
@@ -90,16 +93,12 @@ class Columns:
 
     def _text(self, record: Mapping[str, Any]) -> str:
         """Fill the template. Where all its cells are empty there is no text, not just its punctuation."""
-        cells = []
+        cells = [_cell_text(record.get(name, "")) for name in self._in_text]
+        return self._format.format(*cells).strip() if any(cells) else ""
 
-        def fill(place: re.Match[str]) -> str:
-            if not place[1]:
-                return place[0][0]
-            cells.append(", ".join(str(each).strip() for each in _listed(record.get(field_name(place[1])))))
-            return cells[-1]
 
-        text = PLACE.sub(fill, self.template or "")
-        return text.strip() if any(cells) else ""
+def _cell_text(cell: Any) -> str:
+    return cell.strip() if isinstance(cell, str) else ", ".join(str(each).strip() for each in _listed(cell))
 
 
 def _listed(cell: Any) -> list[Any]:

@@ -1,6 +1,6 @@
 """Which rows have a result, and what each row of the input needs. It is on disk, so memory stays flat."""
 
-import json
+import marshal
 import sqlite3
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -16,6 +16,7 @@ from mmhandlers.errors import InputError
 # The rowid of `stored` is the order in which results were written, and that of `asked` is the input's.
 TABLES = f"""
 PRAGMA journal_mode = OFF;
+PRAGMA cache_size = -8000;
 CREATE TABLE stored (
     key BLOB PRIMARY KEY, store, position, lines, digest, content_hash, kept, error, {", ".join(FINGERPRINTS)}
 );
@@ -41,7 +42,7 @@ class Place(NamedTuple):
     store: int
     position: int
     lines: int
-    new_kept: str | None  # JSON, where the kept columns are to be replaced
+    new_kept: bytes | None  # marshalled, where the kept columns are to be replaced
 
 
 class Ledger:
@@ -70,7 +71,7 @@ class Ledger:
                     execute("REPLACE INTO skipped VALUES (?, ?)", (key, _key(row.where)))
                 yield row, reason
                 continue
-            new_kept = json.dumps(row.kept) if state == CHANGED and not is_pending else None
+            new_kept = marshal.dumps(row.kept) if state == CHANGED and not is_pending else None
             if not execute(ASK, (key, state, is_pending, new_kept)).rowcount:
                 raise InputError(f"{row.where}: the id {row.id!r} is used twice. Give each row its own.")
         self._drop_skipped()
@@ -95,7 +96,7 @@ class Ledger:
             return CHANGED, True
         if content_hash is not None and content_hash != source.content_hash(row):
             return self._changed(row.where, row.id, "its file is missing, or has"), True
-        if (kept or row.kept) and not are_same_kept(json.loads(kept or "{}"), row.kept):
+        if (kept or row.kept) and not are_same_kept(marshal.loads(kept) if kept else {}, row.kept):
             return self._changed(row.where, row.id, "the columns of --keep have"), False
         return KEPT, False
 
@@ -192,7 +193,7 @@ def _stored(store: int, position: int, head: Record, lines: int) -> tuple[Any, .
     kept = kept_of(head)
     error = _key(f"row {head['id']!r}: {head['error']}") if "error" in head else None
     marks = (str(head[name]) if head.get(name) else None for name in FINGERPRINTS)
-    facts = head["digest"], head.get("content_hash"), json.dumps(kept) if kept else None, error
+    facts = head["digest"], head.get("content_hash"), marshal.dumps(kept) if kept else None, error
     return _key(head["id"]), store, position, lines, *facts, *marks
 
 

@@ -70,8 +70,11 @@ def kept_of(record: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def are_same_kept(stored: Mapping[str, Any], kept: Mapping[str, Any]) -> bool:
-    one, other = ([(name.removeprefix(CLASH), each[name]) for name in each] for each in (stored, kept))
-    return one == other
+    return stored == kept or _unprefixed(stored) == _unprefixed(kept)
+
+
+def _unprefixed(kept: Mapping[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix(CLASH): value for name, value in kept.items()}
 
 
 def vector_of(record: Mapping[str, Any]) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """--out, and the journal that holds finished rows until --out can be written anew."""
 
-import json
 import logging
+import marshal
 import sqlite3
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
@@ -110,4 +110,4 @@ class Results:
     def _entries(self, fetcher: Callable[[int], Fetch]) -> Iterator[Entry]:
         for store, position, lines, new_kept in self.ledger.places():
             for entry in fetcher(store)(position, lines):
-                yield entry if new_kept is None else with_kept(record_in(entry), json.loads(new_kept))
+                yield entry if new_kept is None else with_kept(record_in(entry), marshal.loads(new_kept))

@@ -99,7 +99,7 @@ class Source:
         """Name a row's images and documents, in order. Data has no name."""
         if not self.table:
             return [str(row.id)]
-        given = next((row.fields[key] for key in CONTENT["image"] if key in row.fields), [])
+        given: Any = next((row.fields[key] for key in CONTENT["image"] if key in row.fields), [])
         return [
             each
             if local_path(each, self._start) or str(each)[:8].lower().startswith(("http:", "https:"))

@@ -11,7 +11,8 @@ def has_content(messages: Messages) -> bool:
 def pages_of(messages: Messages) -> list[tuple[dict[str, int], Messages]]:
     """List each page's place, with the conversation that holds that page alone beside its text."""
     pictures = parts_of(messages, Picture)
-    if pictures and parts_of(messages, Video):
+    videos = parts_of(messages, Video)
+    if pictures and videos:
         raise InputError("a video has no pages. Send it apart from the images.", field="per_page")
     files = {field: index for index, field in enumerate(dict.fromkeys(each.field for each in pictures))}
     pages = [

@@ -4,8 +4,10 @@ import json
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from pydantic_core import from_json
 
 from mmhandlers.cli.batch.records import PAGES, Record, json_bytes
 from mmhandlers.cli.writing import naming_file, replacing
@@ -28,7 +30,8 @@ class JsonLines:
         if not self.path.exists():
             return
         offset = whole = 0
-        line, row = b"\n", []
+        line = b"\n"
+        row: list[tuple[int, Record]] = []  # the records of one row, while some are still to come
         with naming_file(self.path), self.path.open("r+b", BUFFER_BYTES) as file:
             for number, line in enumerate(file, start=1):
                 if (head := self._checked(_parse(_less_vector(line)) or _parse(line), line, number)) is None:
@@ -82,7 +85,7 @@ class JsonLines:
 
 
 def record_in(entry: Entry) -> Record:
-    return json.loads(entry) if isinstance(entry, bytes) else entry
+    return (_parse(entry) or {}) if isinstance(entry, bytes) else entry
 
 
 def _line(entry: Entry) -> bytes:
@@ -97,8 +100,9 @@ def _less_vector(line: bytes) -> bytes:
 
 
 def _parse(line: bytes) -> Record | None:
-    try:
-        value = json.loads(line)
-    except ValueError:
-        return None
-    return value if isinstance(value, dict) else None
+    # The first is several times faster, but refuses half a surrogate pair.
+    for parse in (from_json, json.loads):
+        with suppress(ValueError):
+            value = parse(line)
+            return value if isinstance(value, dict) else None
+    return None

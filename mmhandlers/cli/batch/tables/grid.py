@@ -108,6 +108,8 @@ def record_of(names: list[str], cells: Sequence[Any], place: str, columns: Colum
 
 
 def refuse_second_header(names: list[str], cells: Sequence[str], place: str) -> None:
+    if names[0][:1] != cells[0].lstrip("\ufeff ")[:1].lower():  # as in nearly every row
+        return
     pairs = zip(names, cells, strict=False)
     if len(cells) >= len(names) > 1 and all(
         len(cell) < 200 and field_name(cell.lstrip("\ufeff")) == name for name, cell in pairs
