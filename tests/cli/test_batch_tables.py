@@ -153,6 +153,11 @@ def test_an_unmapped_table_is_shown_before_the_work(tiny, tmp_path, monkeypatch,
         assert said in printed
 
 
+def test_unmapped_a_row_whose_content_is_an_option_is_still_sent(model):
+    assert model.batch(written("id,text,seed\na,,1\nb,,2\nTotal,,3"), "-o", "prompt=Sing")[0] == 0
+    assert sent(model) == [{"prompt": "Sing", "seed": seed} for seed in "12"]
+
+
 def test_every_option_either_was_a_column_or_never_is():
     later = {name for names in LATER_OPTIONS.values() for name in names}
     for task in BUILT_IN.values():
@@ -219,6 +224,12 @@ def test_a_formula_gives_its_saved_value_and_is_never_evaluated(tables, model):
         {"text": "5"},
         {"text": "1"},
     ]
+
+
+def test_a_closing_sum_needs_no_value(tables, model):
+    name = workbook([["Title", "Sum"], ["a", 1]], change=lambda sheet: sheet.cell(3, 2, "=SUM(B2)"))
+    status, printed = model.batch(name, "--text", "Title", "--keep", "Sum")
+    assert status == 0 and "Skipped 1 (nothing to send): in.xlsx, row 3" in printed
 
 
 def test_the_sheet_is_the_only_one_that_fits_or_the_one_named(tables, model):

@@ -71,6 +71,12 @@ def test_search_refuses_another_model(here):
     assert search("old.jsonl", "--text", "a", "--model", "qwen3_vl_embedding")[0]["id"] == "a.png"
 
 
+def test_a_copied_cache_names_no_model_to_load(here):
+    index("index.jsonl")
+    shutil.copy("index.jsonl", "in"), shutil.copy(".index.jsonl.cache", "in")
+    assert "with --model or --url" in command("search", "in/index.jsonl", "--text", "a")[1]
+
+
 def test_duckdb_opens_the_index_as_it_is(here):
     duckdb = pytest.importorskip("duckdb")
     index("index.parquet", "clip", "--npy", "index.npy")

@@ -9,6 +9,7 @@ from typing import Any
 
 TABLES = """
 PRAGMA synchronous = OFF;
+PRAGMA cache_size = -4000;
 CREATE TABLE IF NOT EXISTS facts (subject BLOB PRIMARY KEY, stamp TEXT, value TEXT) WITHOUT ROWID;
 """
 WRITES_PER_COMMIT = 1_000
@@ -22,7 +23,7 @@ def cache_path(out: Path) -> Path:
 def open_cache(out: Path) -> Iterator["Cache"]:
     path = cache_path(out)
     with closing(sqlite3.connect(path if _is_usable(path) else ":memory:")) as database:
-        cache = Cache(database)
+        cache = Cache(database, str(path.stat().st_ino) if path.exists() else "")
         try:
             with suppress(sqlite3.Error):
                 database.executescript(TABLES)
@@ -46,8 +47,9 @@ def _is_usable(path: Path) -> bool:
 class Cache:
     """Holds a value for each subject, for as long as the subject's stamp stays the same."""
 
-    def __init__(self, database: sqlite3.Connection) -> None:
+    def __init__(self, database: sqlite3.Connection, identity: str) -> None:
         self.database = database
+        self.identity = identity  # of this very file: a copy from elsewhere must not name a model to load
         self._writes = 0
 
     def get(self, subject: str, stamp: str) -> str | None:
@@ -70,10 +72,10 @@ class Cache:
 
     def notes(self) -> dict[str, Any]:
         """Give what the last run learnt of its model."""
-        return json.loads(self.get("notes", "") or "{}")
+        return json.loads(self.get("notes", self.identity) or "{}")
 
     def keep_notes(self, notes: dict[str, Any]) -> None:
-        self.put("notes", "", json.dumps(notes))
+        self.put("notes", self.identity, json.dumps(notes))
 
     def commit(self) -> None:
         with suppress(sqlite3.Error):

@@ -111,8 +111,8 @@ def local_path(value: Any, start: str) -> str | None:
     if value[:8].lower().startswith(("http://", "https://", "data:")):
         return None
     name = url2pathname(urlsplit(value).path) if value[:5].lower() == "file:" else value
-    if "\\" not in name and "." in value:
-        return os.path.join(start, os.path.expanduser(name))
+    if "." in value and "\\" not in name and name[:1] != "~":  # as nearly always, one spelling
+        return os.path.join(start, name)
     spellings = [os.path.join(start, os.path.expanduser(each)) for each in (name, name.replace("\\", "/"))]
     return next(
         filter(os.path.exists, spellings), spellings[0] if "." in value else None

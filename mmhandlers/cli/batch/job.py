@@ -59,15 +59,17 @@ class Job:
             self._try_the_model()
         self._answer_pending()  # what a new model has outdated
         self._report_skips()
+        if not (tally := self.ledger.tally())["rows"]:
+            raise InputError(f"{self.source.path} holds nothing to answer: all of it was skipped.")
         if self.arguments.markdown:
             for row_id in self.ledger.dropped():
                 markdown.remove(markdown.path_for(self.arguments.markdown, row_id))
         self.results.finish()
         if key:
             self._keep_notes(key, known)
-        self._report()
+        self._report(tally)
         self._write_extras()
-        return int(bool(self.ledger.tally()["failed"]))
+        return int(bool(tally["failed"]))
 
     @cached_property
     def answerer(self) -> Answerer:
@@ -149,11 +151,8 @@ class Job:
         for reason, count in self._skips.items():
             names = "; ".join(self._skipped[reason]) + "; …" * (count > NAMED_SKIPS)
             print(f"Skipped {count} ({reason}): {names}", file=sys.stderr)
-        if not self.ledger.tally()["rows"]:
-            raise InputError(f"{self.source.path} holds nothing to answer: all of it was skipped.")
 
-    def _report(self) -> None:
-        tally = self.ledger.tally()
+    def _report(self, tally: Counter[str]) -> None:
         held = f"{tally['rows']} rows" + f" as {tally['lines']} pages" * self.arguments.per_page
         counts = ", ".join(
             f"{tally[name]} {name}" for name in ("added", "changed", "kept", "dropped", "failed")

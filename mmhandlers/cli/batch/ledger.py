@@ -95,7 +95,7 @@ class Ledger:
         if content_hash is None and self.wishes.update:
             return CHANGED, True
         if content_hash is not None and content_hash != source.content_hash(row):
-            return self._changed(row.where, row.id, "its file is missing, or has"), True
+            return self._changed(row.where, row.id, "a file has gone missing or"), True
         if (kept or row.kept) and not are_same_kept(marshal.loads(kept) if kept else {}, row.kept):
             return self._changed(row.where, row.id, "the columns of --keep have"), False
         return KEPT, False
@@ -110,7 +110,8 @@ class Ledger:
 
     def _drop_skipped(self) -> None:
         """Drop the result of a row that now has nothing that the task can take."""
-        query = f"SELECT key, place FROM stored JOIN skipped USING (key) WHERE error IS NULL AND {UNASKED}"
+        is_outdated = f"error IS NULL AND content_hash IS NOT NULL AND {UNASKED}"
+        query = f"SELECT key, place FROM stored JOIN skipped USING (key) WHERE {is_outdated}"
         if found := self.database.execute(query).fetchone():
             self._changed(_text(found[1]), _text(found[0]), "the row has")
         if self.wishes.update:

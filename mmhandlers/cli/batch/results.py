@@ -53,32 +53,26 @@ class Results:
     def hold_to(self, row_id: Any, reply: Mapping[str, Any]) -> None:
         """Refuse a reply that cannot stand beside the others. With --update, a new model outdates them."""
         found = {name: str(reply[name]) for name in FINGERPRINTS if reply.get(name)}
+        others = [self.fingerprints]
         if found and not self.fingerprints:
-            stored, model = self.ledger.fingerprints(), found.get("model_fingerprint")
-            if (
-                model
-                and self.ledger.wishes.update
-                and any(each.get("model_fingerprint", model) != model for each in stored)
-            ):
+            others = self.ledger.fingerprints()
+            if self.ledger.wishes.update and _differing("model_fingerprint", found, others):
                 logger.warning("Another model made %s, so all its rows are answered again.", self.out.path)
-                self.ledger.outdate(model)
-                stored, self._target = self.ledger.fingerprints(), self.journal
-            for each in stored:
-                self._compare(f"The result of row {row_id!r}", found, each)
-        self._compare(f"The result of row {row_id!r}", found, self.fingerprints)
+                self.ledger.outdate(found["model_fingerprint"])
+                others, self._target = self.ledger.fingerprints(), self.journal
+        self._compare(f"The result of row {row_id!r}", found, others)
         self.fingerprints |= found
 
-    def _compare(self, subject: str, found: Mapping[str, str], others: Mapping[str, str]) -> None:
+    def _compare(self, subject: str, found: Mapping[str, str], others: list[dict[str, str]]) -> None:
         for name, covered in FINGERPRINTS.items():
-            if name in found and others.get(name, found[name]) != found[name]:
-                model = found.get("model_fingerprint")
-                is_new = model and others.get("model_fingerprint", model) != model
+            if other := _differing(name, found, others):
                 flag = "--prune" if self.ledger.wishes.update else "--update"
-                way = f", add {flag} to replace them all," if is_new else ","
+                way = f" add {flag} to replace them all," * bool(
+                    _differing("model_fingerprint", found, others)
+                )
                 raise InputError(
-                    f"{subject} has the {name} {found[name]}, and those in {self.out.path} have "
-                    f"{others[name]}, so they cannot be compared. Use the same {covered}{way} or name "
-                    "another --out."
+                    f"{subject} has the {name} {found[name]}, and those in {self.out.path} have {other}, so "
+                    f"they cannot be compared. Use the same {covered},{way} or name another --out."
                 )
 
     def append(self, records: list[Record]) -> None:
@@ -92,10 +86,9 @@ class Results:
 
     def finish(self) -> None:
         """Write --out anew, if it lacks a result, holds one too many, or is out of order."""
-        known: dict[str, str] = {}
-        for each in self.ledger.fingerprints():
-            self._compare("A result", each, known)
-            known |= each
+        stored = self.ledger.fingerprints()
+        for each in stored:
+            self._compare("A result", each, stored)
         is_stale = self.journal.path.exists() or self.ledger.replaces_any()
         if is_stale or any(one.position > other.position for one, other in pairwise(self.ledger.places())):
             with ExitStack() as stack:
@@ -111,3 +104,10 @@ class Results:
         for store, position, lines, new_kept in self.ledger.places():
             for entry in fetcher(store)(position, lines):
                 yield entry if new_kept is None else with_kept(record_in(entry), marshal.loads(new_kept))
+
+
+def _differing(name: str, found: Mapping[str, str], others: list[dict[str, str]]) -> str | None:
+    """Give one of the others' fingerprints of this name that is not the one found."""
+    return next(
+        (each[name] for each in others if name in each and each[name] != found.get(name, each[name])), None
+    )

@@ -9,6 +9,7 @@ from typing import Any
 
 from mmhandlers.cli.batch.columns import CONTENT_FIELDS
 from mmhandlers.cli.batch.tables import Table
+from mmhandlers.cli.batch.tables.grid import refuse_uncalculated
 from mmhandlers.errors import InputError
 from mmhandlers.payload.content import CONTENT
 from mmhandlers.payload.request import TOKEN_LIMIT_KEYS
@@ -54,30 +55,30 @@ def table_rows(table: Table, shared: Mapping[str, Any], sends_all: bool) -> Iter
     in --npy. Only those that close the table are blank.
     """
     columns, has_ids = table.columns, None
+    may_be_empty = bool(columns.named) or not (table.is_json or sends_all)
     closing: list[Row] = []  # empty rows, which may turn out to be the last
     for number, (where, record) in enumerate(table.records(), start=1):
         if has_ids is None:
             has_ids = columns.id in (record if table.is_json and not columns.named else table.header.headings)
-        fields, row_id = columns.fields(record), record.get(columns.id)
-        is_empty = CONTENT_FIELDS.isdisjoint(fields) and bool(
-            columns.named or not (table.is_json or sends_all)
-        )
-        if has_ids and row_id is None and (is_empty or _is_total(fields)):
+        own, row_id = columns.fields(record), record.get(columns.id)
+        is_empty = may_be_empty and CONTENT_FIELDS.isdisjoint(own)
+        if has_ids and row_id is None and (is_empty or _is_total(own)):
             yield Row(None, where, {}, is_blank=True)
             continue
         if has_ids != (row_id is not None) or (has_ids and (type(row_id) not in (str, int) or row_id == "")):
             raise InputError(f"{where}: give every row an id, as text or a whole number, or give none one.")
         row = Row(
-            row_id if has_ids else number, where, shared_beside(shared, fields) | fields, columns.kept(record)
+            row_id if has_ids else number, where, shared_beside(shared, own) | own, columns.kept(record)
         )
-        if not is_empty:
+        if is_empty and columns.named:
+            yield replace(row, is_blank=True)
+        elif is_empty and (CONTENT_FIELDS.isdisjoint(shared) or TOTAL.fullmatch(str(row_id))):
+            closing.append(row)
+        else:
+            refuse_uncalculated(record, where)
             yield from closing
             closing.clear()
             yield row
-        elif columns.named:
-            yield replace(row, is_blank=True)
-        else:
-            closing.append(row)
     yield from (replace(row, is_blank=True) for row in closing)
 
 

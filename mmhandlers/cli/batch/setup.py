@@ -41,7 +41,8 @@ def setup_key(arguments: argparse.Namespace) -> str | None:
         if arguments.model and Path(arguments.model).is_dir():
             names.append(read_settings_file(Path(arguments.model, SETTINGS_FILE)).get("model_id"))
         facts = [arguments.task, variables, *(_version(str(name)) for name in names if name)]
-    return hashlib.sha256(json.dumps([facts, arguments.option], sort_keys=True).encode()).hexdigest()
+    options = [pair for pair in arguments.option if pair[0] != "password"]
+    return hashlib.sha256(json.dumps([facts, options], sort_keys=True).encode()).hexdigest()
 
 
 def _version(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import argparse
 import base64
+import json
 import sys
 from pathlib import Path
 from typing import Any
@@ -47,7 +48,7 @@ def execute(arguments: argparse.Namespace) -> int:
         _recall_model(arguments, location)
     query = embed_query(handler_for(arguments), item, index)
     for row in index.best(query, arguments.top):
-        print(json_bytes(row).decode())
+        print(json_bytes(row).decode() if sys.stdout.encoding in (None, "utf-8") else json.dumps(row))
     return 0
 
 

@@ -92,19 +92,23 @@ def record_of(names: list[str], cells: Sequence[Any], place: str, columns: Colum
     for name, cell in zip(names, cells, strict=False):
         if type(cell) is str:
             cell = cell.strip().replace("\r\n", "\n")
-        elif isinstance(cell, Uncalculated):
-            if columns.reads(name):
-                raise InputError(
-                    f"{place}: the formula under '{name}' was saved without its value, and is never "
-                    "evaluated here. Open the file in a spreadsheet program, and save it again."
-                )
+        elif isinstance(cell, Uncalculated) and not columns.reads(name):
             continue
         if name and cell:
             record[name] = cell
     for name in () if columns.maps_content else record.keys() & JSON_CELLS:
-        if isinstance(record[name], str) and (not columns.named or name in CONTENT_FIELDS):
+        if type(record[name]) is str and (not columns.named or name in CONTENT_FIELDS):
             record[name] = parse_json(record[name], f"{place}: the cell under '{name}'")
     return record
+
+
+def refuse_uncalculated(record: dict[str, Any], where: str) -> None:
+    for name, cell in record.items():
+        if type(cell) is Uncalculated:
+            raise InputError(
+                f"{where}: the formula under '{name}' was saved without its value, and is never evaluated "
+                "here. Open the file in a spreadsheet program, and save it again."
+            )
 
 
 def refuse_second_header(names: list[str], cells: Sequence[str], place: str) -> None:
