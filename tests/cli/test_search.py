@@ -92,8 +92,8 @@ def test_duckdb_opens_the_index_as_it_is(here):
 def test_the_manuals_lines_hand_the_index_to_lancedb(here):
     pytest.importorskip("lancedb")
     rows = "".join(f"{number},{hex(number**3)}\n" for number in range(300))
-    Path("in.csv").write_text(f"id,text\n{rows}long,{'x' * 99}\nlast,an invoice")
-    command("batch", "in.csv", "--out", "index.parquet", "--model", "clip")
+    Path("in.csv").write_text(f"No.,text\n{rows}long,{'x' * 99}\nlast,an invoice")
+    command("batch", "in.csv", "--out", "index.parquet", "--model", "clip", "--id", "No.", "--keep", "No.")
     (code,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs/search.md").read_text(), re.DOTALL)
     assert len(code.splitlines()) <= 10
     exec(code.replace("google/siglip-base-patch16-224", "clip"), names := {})

@@ -48,7 +48,8 @@ class Columns:
         self.id = field_name(id or "id")
         template = f"{{{text}}}" if text and "{" not in text else text or ""  # a lone name is a column
         self.media = {kind: [*map(field_name, names)] for kind, names in media.items() if names}
-        self.keep = {name.strip(): field_name(name) for name in keep}
+        # LanceDB refuses a dot in a column's name.
+        self.keep = {name.strip().replace(".", "_"): field_name(name) for name in keep}
         in_text = [name for name in PLACE.findall(template) if name]
         if text is not None and not in_text:
             raise InputError('Invalid --text: name a column, as in --text "{Title}. {Description}".')

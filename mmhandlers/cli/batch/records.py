@@ -20,8 +20,8 @@ FINGERPRINTS = {
     "model_fingerprint": "task, model and settings",
 }
 OWN_KEYS = {"id", "digest", "content_hash", "file", "page", "error", "embedding", "score", PAGES, KEPT}
-OWN_KEYS |= {*FINGERPRINTS, "dimension", "tokens", "warnings"}
-CLASH = "kept_"  # before the name of a kept column that a result has too
+OWN_KEYS |= {*FINGERPRINTS, "dimension", "tokens", "labels", "warnings", "usage", "given"}
+CLASH = "kept_"  # before the name of a kept column that a result has too; DuckDB ignores letter case
 WHOLE_ROW = ("pages", "given", "usage")  # true of a document, and not of each page
 
 
@@ -60,7 +60,8 @@ def with_kept(record: Record, kept: Mapping[str, Any]) -> Record:
     earlier = {KEPT, *(record.get(KEPT) or ())}
     record = {name: value for name, value in record.items() if name not in earlier}
     named = {
-        CLASH * (name in record or name.lower() in OWN_KEYS) + name: value for name, value in kept.items()
+        CLASH * (name.lower() in record or name in record or name.lower() in OWN_KEYS) + name: value
+        for name, value in kept.items()
     }
     return record | named | ({KEPT: [*named]} if named else {})
 
