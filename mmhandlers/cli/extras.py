@@ -6,6 +6,9 @@ from pathlib import Path
 from mmhandlers.errors import StartupError
 
 
-def require_tables(path: Path) -> None:
+def require_tables(path: Path, plain_suffix: str) -> None:
     if not all(map(find_spec, ("openpyxl", "pyarrow"))):
-        raise StartupError(f"{path} needs the extra 'tables'. In a clone, run: pip install '.[tables]'")
+        raise StartupError(
+            f"{path} needs the extra 'tables'. Save it as {plain_suffix}, or run "
+            "pip install '.[tables]' in a clone."
+        )

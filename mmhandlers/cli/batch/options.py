@@ -26,7 +26,10 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     add_pairs(parser, "-o", "--option", help="a field for every row that lacks its own; may be repeated")
     add("--batch-size", type=at_least(1), default=32, help="rows in a request; default: 32")
     add("--concurrency", type=at_least(1), default=2, help="requests at once; default: 2")
+    _add_groups(parser)
 
+
+def _add_groups(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("running again").add_argument
     add(
         "--update", action="store_true", help="answer changed rows and files again, and replace their results"

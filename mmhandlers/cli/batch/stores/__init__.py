@@ -46,7 +46,7 @@ def open_store(path: Path) -> Store:
             f"Lines, or {path.stem}.parquet.{others.get(path.suffix.lower(), '')}"
         )
     if start == PARQUET_MARK or (not start and path.suffix.lower() in PARQUET_SUFFIXES):
-        require_tables(path)
+        require_tables(path, ".jsonl")
         from mmhandlers.cli.batch.stores.parquet import Parquet
 
         return Parquet(path)

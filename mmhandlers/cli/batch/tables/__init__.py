@@ -48,12 +48,12 @@ class Table:
     def _read(self) -> Records:
         suffix = self.path.suffix.lower()
         if suffix in WORKBOOKS:
-            require_tables(self.path)
+            require_tables(self.path, ".csv")
             from mmhandlers.cli.batch.tables.workbook import read_workbook
 
             yield from read_workbook(self.path, self.sheet, self.columns, self.header)
         elif suffix in PARQUET:
-            require_tables(self.path)
+            require_tables(self.path, ".csv")
             from mmhandlers.cli.batch.tables.parquet import read_parquet
 
             yield from read_parquet(self.path, self.columns, self.header)

@@ -1,8 +1,9 @@
-"""Labels through InferenceClient, and the routes whose shape cannot hold them."""
+"""Indexes and labels over HTTP."""
 
 from huggingface_hub import InferenceClient
 
-from tests.inputs import picture, saved
+from tests.cli.commands import command
+from tests.inputs import picture, saved, sound, wav
 
 LABELS = ["a cat", "a dog"]
 
@@ -26,3 +27,20 @@ def test_the_embeddings_route_refuses_what_is_not_one_vector(live):
         len(live("colqwen2").post("/v1/rerank", json={"query": "a", "documents": ["b"]}).json()["results"])
         == 1
     )
+
+
+def test_batch_and_search_through_an_endpoint(live, tmp_path):
+    for name, content in {
+        "a.png": saved(picture(1)),
+        "b.png": saved(picture(2)),
+        "c.wav": wav(sound()),
+    }.items():
+        (tmp_path / name).write_bytes(content)
+    out, url = tmp_path / "out.jsonl", ("--url", live("clip").url)
+    assert (
+        "2 added, 0 changed, 0 kept, 0 dropped, 0 failed, 1 skipped"
+        in command("batch", tmp_path, "--out", out, *url)[1]
+    )
+    assert '"id": "b.png"' in command("search", out, "--image", tmp_path / "b.png", "--top", 1, *url)[1]
+    other = ("--url", live("qwen3_vl_embedding").url)
+    assert "cannot be compared" in command("batch", tmp_path, "--out", out, *other)[1]
