@@ -73,7 +73,10 @@ class Service:
     def reply(self, body: Any, budget: Budget) -> Any:
         """The whole way, from a body to the task's reply."""
         request = self.read(body)
-        outcomes = self.answer(request, budget)
+        return self.write(request, self.answer(request, budget))
+
+    def write(self, request: Request, outcomes: Sequence[Outcome]) -> Any:
+        """Put a request's outcomes into the task's reply."""
         with blaming(self.task):
             return mark_unsupported(self.task, request, self.task.reply(request, outcomes))
 

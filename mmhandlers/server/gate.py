@@ -112,7 +112,7 @@ class Call:
         if not self.gate.like_host and all(isinstance(each, UnavailableError) for each in outcomes):
             raised(outcomes[0])  # also of a batch, so that proxies and clients see the status
         with blaming(self.service.task):  # its reply may hold what JSON cannot
-            return JSONResponse(self.service.task.reply(request, outcomes))
+            return JSONResponse(self.service.write(request, outcomes))
 
     async def watch(self) -> None:
         while (await self.request.receive())["type"] != "http.disconnect":
