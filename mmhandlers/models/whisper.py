@@ -18,6 +18,7 @@ from mmhandlers.processing.positions import Medium, Positions
 from mmhandlers.processing.spoken import only_clip
 
 ENGLISH_ONLY_END = 50_256  # the end token of the models that know no other language
+VOCABULARY_CHARACTERS = 8_000  # far more than its tokens can hold
 
 
 class Whisper(Family):
@@ -56,6 +57,7 @@ class _Prompts(AudioPrompts):
             suppressed=tuple(self.defaults.suppress_tokens or ()),
             never_first=tuple(self.defaults.begin_suppress_tokens or ()),
         )
+        self._most_before = self.context // 2 - 1  # tokens of earlier text, as in training
         self.stop_ids = {self.marks.end}
 
     def encode(self, job: Job) -> Prompt:
@@ -93,12 +95,14 @@ class _Prompts(AudioPrompts):
     def penalised_prompt_tokens(self, prompt: Prompt) -> list[int]:
         return []  # a vocabulary is there to be repeated
 
-    def check(self, job: Transcribe) -> None:
+    def check(self, job: Transcribe) -> list[str]:
         self._opening(job)
-        self._vocabulary(job)
+        cut = f"Whisper takes {self._most_before} tokens of a vocabulary or prompt, so only its end was used."
+        return [cut] * (len(self._tokens_of(job.vocabulary)) > self._most_before)
 
     def _opening(self, job: Generate) -> tuple[int | None, ...]:
-        name = (job.language or "").strip().lower()
+        # A fine-tune names its language, which it may no longer be able to detect.
+        name = (job.language or getattr(self.defaults, "language", None) or "").strip(" <|>").lower()
         code = TO_LANGUAGE_CODE.get(name, name.replace("_", "-").partition("-")[0])
         if name and code not in (self._languages or ["en"]):
             raise InputError(
@@ -109,15 +113,10 @@ class _Prompts(AudioPrompts):
         return spoken if isinstance(job, Transcribe) else (*spoken, self.marks.no_times)
 
     def _vocabulary(self, job: Generate) -> list[int]:
-        """Write it as the text that came before, which in training took up to half of the context."""
+        """Write it as the text that came before."""
         if not isinstance(job, Transcribe) or not job.vocabulary.strip():
             return []
-        tokens, most = (
-            self.draft_tokens(f" {job.vocabulary.strip()}"),
-            self.config.max_target_positions // 2 - 1,
-        )
-        if len(tokens) > most:
-            raise InputError(
-                f"Whisper takes {most} tokens of it, about 150 words. Shorten it.", field="vocabulary"
-            )
-        return [self._ids["<|startofprev|>"], *tokens]
+        return [self._ids["<|startofprev|>"], *self._tokens_of(job.vocabulary)[-self._most_before :]]
+
+    def _tokens_of(self, vocabulary: str) -> tuple[int, ...]:
+        return self.draft_tokens(f" {vocabulary.strip()[-VOCABULARY_CHARACTERS:]}")

@@ -8,7 +8,7 @@ from mmhandlers.tasks.base import Task
 # Results store the digest, so a setting may join these only while it is left out at its default.
 # The dtype and an embedder's image sizes are not among them: a query may differ from its index in those.
 EMBEDDING_SETTINGS = ("embedding_recipe", "instruction")
-TEXT_SETTINGS = ("quantize", "max_pixels", "pdf_dpi", "layout_model", "jpeg_draft")
+TEXT_SETTINGS = ("quantize", "max_pixels", "pdf_dpi", "layout_model", "jpeg_draft", "int8_arithmetic")
 
 
 def model_fingerprint(task: Task, model: str) -> str:

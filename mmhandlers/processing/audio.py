@@ -54,10 +54,11 @@ class AudioPrompts(PromptBuilder):
         ranges = cut_at_pauses(audio.samples, audio.rate, self.window_seconds)
         return [audio.between(start, end) for start, end in ranges]
 
-    def check(self, job: Transcribe) -> None:
-        """Refuse a job's options without listening to its sound."""
+    def check(self, job: Transcribe) -> list[str]:
+        """Refuse a job's options, or warn about them, without listening to its sound."""
         if job.language:
             language_code(job.language, self.language_names)
+        return []
 
     def read_transcript(self, answer: str) -> tuple[str | None, str]:
         """Part the answer to a Transcribe job into its language's code, if it names one, and its words."""

@@ -16,7 +16,8 @@ from mmhandlers.network.encoder_decoder import EncoderDecoder
 from mmhandlers.processing.jobs import Generate, Sampling, Transcribe
 from mmhandlers.tasks import Task
 from tests.gpu.helpers import levers_on
-from tests.inputs import sound, wav
+from tests.inputs import edit_json, sound, wav
+from tests.spy import prompts_for
 
 TASK = f"{__name__}:Windows"
 # A clip's seed, and its job's options. None is the plain job of a task of one's own.
@@ -143,3 +144,16 @@ def test_the_task_in_16_bits(on_gpu, gpu, dtype, caplog, monkeypatch):
     assert levers_on(caplog) == {"batched_sampler", "cuda_graphs"}
     assert reply["words"] and all(0 <= word["start"] <= word["end"] <= 9 for word in reply["words"])
     assert gpu is None or gpu.count("math") == 0
+
+
+def test_a_fine_tune_keeps_its_language_and_is_not_made_to_write_times(tiny_copy):
+    folder = tiny_copy("whisper")
+    edit_json(folder / "generation_config.json", lambda config: config.update(language="german"))
+    with EndpointHandler(folder, task=TASK) as tuned:
+        model = tuned._service.engine.model
+        usual, bias = model.logits, torch.zeros(model.network.config.vocab_size)
+        bias[model.marks.no_times] = 50
+        with mock.patch.object(model, "logits", lambda hidden: usual(hidden) + bias):
+            reply = tuned(bodies()[0])
+        assert model.marks.languages[prompts_for(tuned, bodies()[0])[0].opening[0]] == "de"
+    assert reply["ids"][0] == model.marks.no_times and max(reply["ids"][1:]) <= model.marks.end

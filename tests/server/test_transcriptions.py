@@ -57,7 +57,7 @@ def test_a_stream_sends_each_window_when_it_is_final(audio, samples):
 @pytest.mark.parametrize(
     ("extra", "param"),
     [
-        ({"prompt": "word " * 300}, "prompt"),
+        ({"prompt": "word " * 30_000}, "prompt"),
         ({"response_format": "diarized_json"}, "response_format"),
         ({"response_format": "srt", "stream": True}, "stream"),
         (

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from mmhandlers.engine.speech.runner import SpeechRunner
 
 LATEST_FIRST_TIME = 50  # frames
+NEVER_TIMED = 0.9995  # so sure of writing no times is only a fine-tune that was trained without them
 NOTHING = (0, 0)
 
 
@@ -50,7 +51,7 @@ class TranscriptAnswer(TextAnswer):
             choices = marks.languages if token is None else [token]
             return *NOTHING, min(choices), max(choices) + 1
         first, last = marks.no_times + 1, self.model.network.config.vocab_size
-        if not self.prompt.frames:
+        if not self.prompt.frames or self.written[:1] == [marks.no_times]:
             return 0, marks.end + 1, *NOTHING
         are_times = [token >= first for token in self.written[-2:]]
         if not are_times:
@@ -85,7 +86,10 @@ class TranscriptAnswer(TextAnswer):
             is_chosen = is_opening.bool() & (tokens != NOT_FINITE)
             tokens = torch.where(is_chosen, scores.argmax(dim=1, keepdim=True), tokens)
         chances = logits.softmax(dim=1)
-        logprobs = scores.log_softmax(dim=1).gather(1, tokens.clamp(min=0))
+        if any(len(each.keys) == each._opened and each.prompt.frames for each in answers):
+            is_untimed = is_first.bool() & (chances[:, marks.no_times, None] > NEVER_TIMED)
+            tokens = tokens.masked_fill(is_untimed, marks.no_times)
+        logprobs = scores.log_softmax(dim=1).gather(1, tokens.clamp(min=0)).nan_to_num(neginf=0)
         return torch.cat(
             [tokens.float(), logprobs, chances[:, marks.no_speech, None], chances[:, marks.end, None]], dim=1
         )

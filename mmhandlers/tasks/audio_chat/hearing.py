@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 from mmhandlers.media.parts import Message
 from mmhandlers.processing.audio import AudioPrompts
-from mmhandlers.processing.jobs import Transcribe, Transcription
+from mmhandlers.processing.jobs import Generation, Transcribe, Transcription
 from mmhandlers.processing.spoken import language_code
 from mmhandlers.tasks.audio_chat.coverage import holes_in, inside, speech_until, stretches_around
 from mmhandlers.tasks.audio_chat.options import AudioOptions
@@ -25,8 +25,9 @@ SURE_LANGUAGE, ENOUGH_SPEECH = 0.7, 5.0  # a chance, and seconds
 # A short window keeps its own language if that is so likely, and its text so much likelier in it.
 CLEAR_LANGUAGE, CLEAR_MARGIN = 0.9, 0.5
 WILLING = -0.7  # a mean log probability
-# So few seconds of speech may be a laugh or a note. They get no fall-back, and unlikely words are not kept.
-SCRAP, FAINT = 2.0, -0.95
+SCRAP = 2.0  # seconds of speech, in which the fall-back would only find words by chance
+# Repetition is the speaker's own if the text is so likely, and so few of its words take no time.
+CONFIDENT, TIMELESS_SHARE = -0.5, 0.15
 NEIGHBOURS = (-1, 1, -2, 2, -3, 3)  # whose language an unsure window takes, in this order
 
 
@@ -71,7 +72,17 @@ class Hearing:
             language = result.language
         elif job.language:
             language = language_code(job.language, self.model.language_names)
-        return Attempt(result, text.strip(), language, sampled.temperature or 0)
+        chance = result.language_probability if isinstance(result, Transcription) else 1.0
+        attempt = Attempt(result, text.strip(), language, sampled.temperature or 0, chance)
+        return replace(attempt, really_repeats=attempt.loops and self._really_repeats(attempt, window))
+
+    def _really_repeats(self, attempt: Attempt, window: Window) -> bool:
+        """Tell a drill or a chorus from a loop, whose words have no sound of their own."""
+        if not isinstance(attempt.result, Transcription) or attempt.result.finish_reason != "stop":
+            return False
+        words = [word for each in segments_of(attempt, window, self.model.text_of) for word in each.words]
+        timeless = sum(word.end - word.start < 0.03 for word in words)
+        return attempt.avg_logprob > CONFIDENT and timeless <= TIMELESS_SHARE * len(words)
 
     def _unless_reluctant(self, result: Transcription) -> Transcription:
         """Take back what the model was urged to write, unless it came easily: it may be another language."""
@@ -109,13 +120,11 @@ class Hearing:
         return max(filter(None, evidence), key=evidence.__getitem__, default=None)
 
     def _settle(self, window: Window, attempt: Attempt, depth: int) -> Asking[Heard]:
-        if self.options.stop or (self.options.max_new_tokens and attempt.result.finish_reason == "length"):
+        if self._is_cut(attempt.result):
             return Heard(window, segments_of(attempt, window, self.model.text_of), attempt, [], is_cut=True)
         if not depth and seconds_of(window.spoken) > SCRAP:
             attempt = yield from self._fall_back(window, attempt)
-        is_noise = attempt.is_not_speech or (
-            seconds_of(window.spoken) <= SCRAP and attempt.avg_logprob < FAINT
-        )
+        is_noise = attempt.is_not_speech and window.speech is not None
         segments = [] if is_noise else segments_of(attempt, window, self.model.text_of)
         segments = _before_the_loop(segments) if attempt.loops else segments
         holes = holes_in(segments, attempt, window)
@@ -130,6 +139,14 @@ class Hearing:
                 latest = heard.attempt
         return Heard(window, segments, attempt, holes_in(segments, latest, window))
 
+    def _is_cut(self, result: Generation) -> bool:
+        """Tell whether the caller's own limit ended an answer. Only tokens show that a stop string did."""
+        if result.finish_reason == "length":
+            return bool(self.options.max_new_tokens)
+        if not isinstance(result, Transcription):
+            return bool(self.options.stop)
+        return self.model.text_of([token.id for token in result.tokens]) != result.text
+
     def _hear_again(self, window: Window, language: str | None, depth: int) -> Asking[Heard]:
         """Hear a part alone. It names its own language, since a model often skips what is in another."""
         attempt = yield from self._attempt(window, self.job)
@@ -138,14 +155,15 @@ class Hearing:
         return (yield from self._settle(window, attempt, depth))
 
     def _fall_back(self, window: Window, first: Attempt) -> Asking[Attempt]:
-        """Sample ever more freely until an answer passes. If none does, keep the likeliest with no loop."""
+        """Sample ever more freely until an answer passes. If none does, keep the likeliest, even a loop."""
         attempts, job = [first], replace(self.job, language=self.job.language or first.language)
         for temperature in (each for each in TEMPERATURES if each > first.temperature):
             if not attempts[-1].is_doubtful or attempts[-1].is_not_speech:
                 break
             seed = (job.sampling.seed or 0) // 2 + len(attempts)
             attempts.append((yield from self._attempt(window, job, temperature=temperature, seed=seed)))
-        return max(attempts, key=lambda each: (not each.loops, each.avg_logprob))
+        best = max(attempts, key=lambda each: (not each.is_doubtful, each.avg_logprob))
+        return replace(best, language_probability=first.language_probability)
 
 
 def _is_sure(attempt: Attempt, window: Window) -> bool:

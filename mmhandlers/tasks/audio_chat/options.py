@@ -8,7 +8,7 @@ from mmhandlers.errors import InputError
 from mmhandlers.payload.options import Count, GenerationOptions, NonNegative, Positive, Words
 from mmhandlers.processing.audio import AudioPrompts
 
-LONGEST_VOCABULARY = 8_000  # characters; a model may take fewer
+LONGEST_VOCABULARY = 100_000  # characters; a model may take fewer
 
 
 def _any_case(value: Any) -> Any:

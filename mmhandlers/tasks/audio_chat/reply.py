@@ -105,7 +105,7 @@ def _without_speech(recordings: list[Audio], heard: list[Heard], options: AudioO
         gaps = between(pieces, Span(audio.start, audio.end))
         if not (gaps := [gap for gap in gaps if gap.seconds >= NOTABLE or not pieces]):
             continue
-        amount, where = f"{seconds_of(gaps):.0f} s of silence", _named(gaps)
+        amount, where = f"{seconds_of(gaps):.1f} s of silence", _named(gaps)
         where += f" of {audio.field}" * (len(recordings) > 1 and not options.is_separate)
         if options.vad is False:
             yield f"{amount} were not given to the model, which would invent words for it: {where}."

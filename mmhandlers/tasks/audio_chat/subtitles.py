@@ -8,7 +8,7 @@ from dataclasses import replace
 from itertools import accumulate, groupby
 from typing import NamedTuple
 
-from mmhandlers.tasks.audio_chat.transcript import Segment, Word, at_pauses, joined_text
+from mmhandlers.tasks.audio_chat.transcript import SENTENCE_END, Segment, Word, at_pauses, joined_text
 
 LINE = 42  # characters
 WIDE = LINE / 16  # a line holds 16 Chinese, Japanese or Korean ones
@@ -16,8 +16,6 @@ SHORTEST, LONGEST = 5 / 6, 7.0  # seconds
 BETWEEN, LINGER = 2 / 24, 0.5  # seconds between two cues, and past the speech
 READING_SPEED = 17  # characters a second
 PAUSE = 1.0  # seconds; no cue waits so long for its next word
-NOT_ABBREVIATED = r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)"
-SENTENCE_END = re.compile(NOT_ABBREVIATED + "[.!?…。！？؟।][\"'”’»」』)]*$")  # noqa: RUF001
 CLAUSE_END = re.compile("[,;:–—、，；：،]$")  # noqa: RUF001
 # In English, a break is good before the first kind, and bad after either.
 OPENERS = {"and", "but", "or", "because", "that", "which", "who", "when", "if", "as", "to", "of", "in", "on"}

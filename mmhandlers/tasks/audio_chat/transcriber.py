@@ -36,13 +36,13 @@ class Transcriber:
             translate=options.translate,
             vocabulary=options.vocabulary,
         )
-        self.model.check(job)
+        warnings = self.model.check(job)
         copies = [audio for audio in recordings if audio.channel > 1 and _is_copy(audio, recordings)]
         recordings = [audio for audio in recordings if audio not in copies]
         hearings = [Hearing(self.model, job, self._windows(audio, options), options) for audio in recordings]
         heard = yield [each.hear(number) for each in hearings for number in range(len(each.windows))]
         reply = transcript_reply(recordings, heard, options, self.model)
-        reply["warnings"] += [
+        reply["warnings"] += warnings + [
             f"Channel {audio.channel} has the same sound as an earlier one, so it was left out."
             for audio in copies
         ]

@@ -19,6 +19,8 @@ UNSPACED = (
 )
 UNSPACED_LETTER = re.compile(f"[{UNSPACED}]")
 UNIT = re.compile(rf"\s*(?:[{UNSPACED}]|[^\s{UNSPACED}]+)")
+NOT_ABBREVIATED = r"(?<!\b[A-Z])(?<!\b(?:Mr|Ms|Dr|St))(?<!\bMrs)"
+SENTENCE_END = re.compile(NOT_ABBREVIATED + "[.!?…。！？؟।][\"'”’»」』)]*$")  # noqa: RUF001
 INSIDE_A_WORD = 0.25  # seconds; no word has a longer pause
 LONG_PAUSE = 2.0  # no segment has one
 FASTEST = 15  # words a second
@@ -42,6 +44,8 @@ class Attempt:
     text: str
     language: str | None
     temperature: float
+    language_probability: float
+    really_repeats: bool = False
 
     @property
     def compression_ratio(self) -> float:
@@ -57,12 +61,9 @@ class Attempt:
         return self.result.no_speech_probability if isinstance(self.result, Transcription) else 0.0
 
     @property
-    def language_probability(self) -> float:
-        return self.result.language_probability if isinstance(self.result, Transcription) else 1.0
-
-    @property
     def loops(self) -> bool:
-        return self.result.finish_reason == "repetition" or self.compression_ratio > REPETITIVE
+        is_repetitive = self.compression_ratio > REPETITIVE and not self.really_repeats
+        return is_repetitive or self.result.finish_reason == "repetition"
 
     @property
     def is_unfinished(self) -> bool:
@@ -108,6 +109,9 @@ def segments_of(attempt: Attempt, window: Window, text_of: Callable[[list[int]],
         runs = groupby(attempt.result.tokens, lambda token: bool(text_of([token.id])))
         groups = [list(_words(_units(list(run), text_of))) for is_text, run in runs if is_text]
         groups = _up_to(groups, len(attempt.result.text))
+        if len(groups) == 1:  # as from a fine-tune that marks no segments
+            ends = [at for at, word in enumerate(groups[0], 1) if SENTENCE_END.search(word.text)]
+            groups = [groups[0][first:stop] for first, stop in pairwise([0, *ends, len(groups[0])])]
         groups = [list(part) for words in groups for part in at_pauses(_placed(words, window), LONG_PAUSE)]
     else:
         groups = [_spread(list(_words(Word(unit, 0, 0) for unit in UNIT.findall(attempt.text))), window)]

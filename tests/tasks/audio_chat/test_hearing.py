@@ -31,7 +31,7 @@ class Model:
         self.fault, self.jobs = fault, []
 
     def check(self, job):
-        pass
+        return []
 
     def text_of(self, tokens):
         return "".join(f" {word(token)}" for token in tokens)
@@ -132,7 +132,7 @@ def test_what_a_model_skips_is_heard_again_in_its_place(transcribe, seed):
         return {"tokens": tokens[:first] + tokens[first + 8 :]} if is_first_try else {}
 
     model = Model(skips)
-    reply = transcribe(model, audio)
+    reply = transcribe(model, audio, stop="never")
     assert_whole(reply, audio)
     assert reply["warnings"] == [] and len(model.jobs) > len(reply["words"]) / 60
 

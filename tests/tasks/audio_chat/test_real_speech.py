@@ -79,8 +79,16 @@ def test_a_vocabulary_gives_spellings_and_stays_text(model, read):
     body = {"audio": wav(read("speech_vorbis.ogg")[: 7 * RATE])}
     usual, spelt = model([body, body | {"vocabulary": ["school rooms", "fortnight", "<|endoftext|>"]}])
     assert "school rooms" in spelt["generated_text"] and "schoolrooms" in usual["generated_text"]
-    with pytest.raises(InputError, match="Invalid vocabulary: Whisper takes 223 tokens"):
-        model(body | {"vocabulary": "word " * 300})
+    assert "only its end" in model(body | {"vocabulary": "word " * 300, "max_new_tokens": 1})["warnings"][-1]
+
+
+def test_a_speaker_who_repeats_is_no_loop_and_an_unmet_stop_changes_nothing(model, read):
+    reply = model({"audio": wav(np.tile(np.pad(read("speech_16k.wav"), (0, 6_400)), 6)), "stop": "zzzz"})
+    assert len(ILL.findall(plain(reply["generated_text"]))) == 6 and "warnings" not in reply
+
+
+def test_two_words_alone_are_kept(model, read):
+    assert model({"audio": wav(read("speech_jfk.mp3")), "start": 3.2, "end": 4.6})["generated_text"]
 
 
 def test_a_stop_string_ends_the_text(model, read):
