@@ -29,7 +29,7 @@ class Int8Product:
         if inputs.numel() == inputs.shape[-1]:  # the kernel's own scale is then this token's
             outputs = self._multiply(turned, self._packed, self._seven_bits)
             return outputs.add_(self._bias) if self._has_bias else outputs
-        scales = torch.maximum(turned.amax(-1, keepdim=True), -turned.amin(-1, keepdim=True)).clamp_(1e-20)
+        scales = torch.linalg.vector_norm(turned, dim=-1, keepdim=True).clamp_(1e-20)
         outputs = self._multiply(turned.div_(scales), self._packed, self._seven_bits)
         return torch.addcmul(self._bias, outputs, scales, out=outputs)
 

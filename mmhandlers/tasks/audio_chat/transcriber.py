@@ -24,7 +24,7 @@ SAME_SOUND = 0.99  # the correlation of two channels
 class Transcriber:
     def __init__(self, model: AudioPrompts) -> None:
         self.model = model
-        self.detector = VoiceDetector()
+        self.detector = on_a_passing_thread(VoiceDetector)
 
     def transcribe(self, recordings: list[Audio], options: AudioOptions) -> Rounds:
         check_for_a_transcript(options, self.model, sum(audio.channel == 1 for audio in recordings))
