@@ -37,6 +37,7 @@ def main() -> None:
         began = time.perf_counter()
         replies = [handler({"image": photo, "details": True}) for photo in photos]
         seconds = (time.perf_counter() - began) / len(photos)
+        handler.close()
         exact = exact or replies
         cosine = min(
             np.dot(one["embedding"], other["embedding"]) for one, other in zip(replies, exact, strict=True)
