@@ -51,3 +51,11 @@ def files_in(root: Path, include: Patterns, exclude: Patterns, outputs: Sequence
             is_chosen = (not include or include.fit(prefix + name)) and not exclude.fit(prefix + name)
             if name[0] != "." and name not in unwanted and is_chosen:
                 yield prefix + name
+
+
+def broken_link_above(root: Path, relative: str, exclude: Patterns) -> Path | None:
+    """Find a link on the way to a file that leads nowhere, as when its drive is not mounted."""
+    for above in accumulate(relative.split("/")[:-1], "{}/{}".format):
+        if not (path := root / above).exists() and path.is_symlink() and not exclude.fit(above):
+            return path
+    return None

@@ -14,6 +14,7 @@ from huggingface_hub.utils import tqdm
 from mmhandlers.cli import markdown
 from mmhandlers.cli.batch.answering import Answerer, Reply
 from mmhandlers.cli.batch.cache import Cache
+from mmhandlers.cli.batch.folder import broken_link_above
 from mmhandlers.cli.batch.preview import preview
 from mmhandlers.cli.batch.records import records_of
 from mmhandlers.cli.batch.results import Results
@@ -52,6 +53,7 @@ class Job:
         for row, reason in self.ledger.compare(self.source):  # the whole input is checked before any work
             self._note_skip(row, reason)
         self.cache.commit()
+        self._refuse_broken_links()
         self._answer_pending()
         # An endpoint is not woken for a finished file of which nothing is known, unless it is to be updated.
         may_ask = key and (notes or self.arguments.update or not self.arguments.url)
@@ -81,6 +83,14 @@ class Job:
             for line in preview(self.source, self.source.table, task):
                 print(line, file=sys.stderr)
         return Answerer(handler, self.source, self.arguments.batch_size, self.arguments.concurrency)
+
+    def _refuse_broken_links(self) -> None:
+        for row_id in self.ledger.dropped() if self.source.is_folder and self.arguments.prune else ():
+            if link := broken_link_above(self.source.path, row_id, self.source.exclude):
+                raise InputError(
+                    f"--prune would drop the results under {link}, a link that leads nowhere. Mount its "
+                    "drive, or remove the link."
+                )
 
     def _answer_pending(self) -> None:
         if not (left := self.ledger.pending()):

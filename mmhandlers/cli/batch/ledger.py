@@ -74,6 +74,8 @@ class Ledger:
             new_kept = marshal.dumps(row.kept) if state == CHANGED and not is_pending else None
             if not execute(ASK, (key, state, is_pending, new_kept)).rowcount:
                 raise InputError(f"{row.where}: the id {row.id!r} is used twice. Give each row its own.")
+        if self.wishes.prune:
+            self._refuse_a_stranger(source)
         self._drop_skipped()
         if self.wishes.prune:
             self._drop(UNASKED)
@@ -107,6 +109,14 @@ class Ledger:
                 "--update to replace the results of changed rows, or name another --out."
             )
         return CHANGED
+
+    def _refuse_a_stranger(self, source: Source) -> None:
+        """Pruning every result saves nothing over a new file, so it is taken for a slip."""
+        if not self._has("stored JOIN asked USING (key)") and (count := self._count("stored")) > 1:
+            raise InputError(
+                f"--prune would drop all {count} results of {self.out}, as {source.path} has none of their "
+                "ids. Check the input and the flags that choose its rows. To start again, delete that file."
+            )
 
     def _drop_skipped(self) -> None:
         """Drop the result of a row that now has nothing that the task can take."""
