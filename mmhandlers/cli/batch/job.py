@@ -5,7 +5,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -63,8 +63,9 @@ class Job:
         self._report_skips()
         if not (tally := self.ledger.tally())["rows"]:
             raise InputError(f"{self.source.path} holds nothing to answer: all of it was skipped.")
+        self.results.refuse_ruin(good=tally["rows"] - tally["failed"])
         if self.arguments.markdown:
-            for row_id in self.ledger.dropped():
+            for row_id in chain(self.ledger.dropped(), (row_id for row_id, _ in self.ledger.spoiled())):
                 markdown.remove(markdown.path_for(self.arguments.markdown, row_id))
         self.results.finish()
         if key:
@@ -110,7 +111,7 @@ class Job:
             self.ledger.skip(row)
             return
         self.results.hold_to(row.id, reply)  # before any file is written for it
-        if self.arguments.markdown:
+        if self.arguments.markdown and "error" not in reply:
             path = markdown.path_for(self.arguments.markdown, row.id)
             if self.arguments.update:
                 markdown.remove(path)

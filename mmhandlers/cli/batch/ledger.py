@@ -13,6 +13,7 @@ from mmhandlers.cli.batch.rows import Row
 from mmhandlers.cli.batch.source import Source
 from mmhandlers.errors import InputError
 
+OUT, JOURNAL = 0, 1
 # The rowid of `stored` is the order in which results were written, and that of `asked` is the input's.
 TABLES = f"""
 PRAGMA journal_mode = OFF;
@@ -23,6 +24,10 @@ CREATE TABLE stored (
 CREATE TABLE asked (key BLOB PRIMARY KEY, state, is_pending, new_kept);
 CREATE TABLE skipped (key BLOB PRIMARY KEY, place);
 CREATE TABLE dropped (key BLOB PRIMARY KEY);
+CREATE TABLE spoiled (key BLOB PRIMARY KEY);
+CREATE TRIGGER spoil BEFORE INSERT ON stored WHEN NEW.error IS NOT NULL AND NEW.store = {JOURNAL} BEGIN
+    REPLACE INTO spoiled SELECT key FROM stored WHERE key = NEW.key AND error IS NULL;
+END;
 """
 STORE = f"REPLACE INTO stored VALUES ({', '.join('?' * (8 + len(FINGERPRINTS)))})"
 ASK = "INSERT OR IGNORE INTO asked VALUES (?, ?, ?, ?)"
@@ -178,6 +183,11 @@ class Ledger:
     def first_failure(self) -> str:
         query = "SELECT error FROM stored WHERE error IS NOT NULL ORDER BY rowid LIMIT 1"
         return _text(self.database.execute(query).fetchone()[0])
+
+    def spoiled(self) -> Iterator[tuple[str, str]]:
+        """Yield the id and error of each row whose good result a failure is about to replace."""
+        query = "SELECT key, error FROM spoiled JOIN stored USING (key) WHERE error IS NOT NULL"
+        return ((_text(key), _text(error)) for key, error in self.database.execute(query))
 
     def dropped(self) -> Iterator[str]:
         return (_text(key) for (key,) in self.database.execute("SELECT key FROM dropped"))

@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from mmhandlers.cli.batch.ledger import Ledger, Wishes
+from mmhandlers.cli.batch.ledger import JOURNAL, OUT, Ledger, Wishes
 from mmhandlers.cli.batch.records import FINGERPRINTS, Record, packed, with_kept
 from mmhandlers.cli.batch.stores import journal_path, open_store
 from mmhandlers.cli.batch.stores.json_lines import Entry, Fetch, JsonLines, record_in
@@ -20,7 +20,7 @@ from mmhandlers.errors import InferenceError, InputError
 
 logger = logging.getLogger(__name__)
 
-OUT, JOURNAL = 0, 1
+FEW_ROWS = 4  # so few may well fail together for reasons of their own
 
 
 @contextmanager
@@ -83,6 +83,20 @@ class Results:
             self._target = self.out if is_adding and isinstance(self.out, JsonLines) else self.journal
         position = self._target.append(records if isinstance(self.out, JsonLines) else map(packed, records))
         self.ledger.enter(JOURNAL if self._target is self.journal else OUT, position, records)
+
+    def refuse_ruin(self, good: int) -> None:
+        """Keep --out from a run that fails most rows, as with a wrong option or photos that are not there."""
+        spoiled = sum(1 for _ in self.ledger.spoiled())
+        if spoiled <= max(good, FEW_ROWS):
+            return
+        _, error = next(self.ledger.spoiled())
+        self.journal.replace(lambda: (record for record in self.journal.records() if "error" not in record))
+        if not self.journal.path.stat().st_size:
+            self.journal.path.unlink()
+        raise InputError(
+            f"{spoiled} rows that have a result now fail, so {self.out.path} is left as it was. Correct the "
+            f"cause and run this again, or name another --out. One is {error}"
+        )
 
     def finish(self) -> None:
         """Write --out anew, if it lacks a result, holds one too many, or is out of order."""
