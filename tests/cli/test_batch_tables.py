@@ -263,3 +263,9 @@ def test_parquet_cells_of_every_type(tables, model):
     assert model.batch(name, "--image", "P", "--text", "{W}|{N}|{T}")[0] == 0
     assert sent(model) == [{"image": b64(picture()), "text": "12.3||a, b"}]
     assert results(Path("out.jsonl"))[0]["id"] == "7"
+
+
+@pytest.mark.parametrize(("saved_as", "named"), [("utf-8", "cp1252"), ("iso2022_jp", "iso2022_jp")])
+def test_a_table_saved_again_as_utf8_is_not_garbled_by_its_old_flag(model, saved_as, named):
+    model.batch(written("text\n椅子".encode(saved_as)), "--encoding", named)
+    assert sent(model) == [{"text": "椅子"}]

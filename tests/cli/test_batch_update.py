@@ -177,3 +177,13 @@ def test_random_edits_and_kills_end_as_a_fresh_run(tmp_path, request, suffix, se
     done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) >= 5  # kills that came before the run's end
+
+
+def test_an_encoding_is_for_the_files_that_need_it_and_counts_as_their_content(model):
+    Path("in").mkdir()
+    for name, content in {"a": "café".encode(), "b": "чай".encode("cp1251"), "c": b"tea"}.items():
+        Path(f"in/{name}.txt").write_bytes(content)
+    model.batch("in", "--encoding", "cp1252")
+    assert [item["text"] for item in model.items] == ["café", "÷àé", "tea"]
+    assert "1 changed, 2 kept" in model.batch("in", "--encoding", "cp1251", "--update")[1]
+    assert [item["text"] for item in model.items] == ["чай"]

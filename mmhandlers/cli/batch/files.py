@@ -1,6 +1,7 @@
 """The user's files: their content, its hash and its kind. One that has not changed is not read twice."""
 
 import hashlib
+import io
 import mimetypes
 import os
 import stat
@@ -11,6 +12,7 @@ from urllib.parse import urlsplit
 from urllib.request import url2pathname
 
 from mmhandlers.cli.batch.cache import Cache
+from mmhandlers.cli.batch.tables.text import encoding_of
 from mmhandlers.errors import InputError
 from mmhandlers.media.sniff import detect_kind, image_format, is_pdf
 from mmhandlers.media.sources import MAX_PATH_CHARS
@@ -41,6 +43,16 @@ class Files:
     def kind(self, path: str) -> str:
         """Give the request field that a file belongs in, UNREADABLE, or "" for one that belongs in none."""
         return self._fact("kind", path, lambda file: _kind(path, file))
+
+    def needs(self, encoding: str, path: str) -> bool:
+        """Tell whether a text is read in the encoding that was named, and not as Unicode."""
+
+        def find(file: BinaryIO) -> str:
+            data = file.read()
+            used = encoding_of(io.BytesIO(data), encoding)
+            return "" if data.isascii() and data.decode(used, "replace") == data.decode() else used
+
+        return self._fact(encoding, path, find) == encoding
 
     def read(self, path: str, subject: str) -> tuple[bytes, str]:
         """Give the content with its own hash, which a later change to the file cannot make wrong."""

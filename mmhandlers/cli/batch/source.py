@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import io
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -90,7 +91,13 @@ class Source:
         return self.files.kind(self._own_file(row))
 
     def content_hash(self, row: Row) -> str:
-        return _joined([self.files.hash(path) for path in self._paths(row)])
+        return _joined([self.files.hash(path) for path in self._paths(row)] + self._read_as(row))
+
+    def _read_as(self, row: Row) -> list[str]:
+        """Name --encoding where it decides a file's text, and so is part of its content."""
+        if self.table or not self.encoding or self.encoding == "utf-8" or self.kind_of(row) != "text":
+            return []
+        return [self.encoding] if self.files.needs(self.encoding, self._own_file(row)) else []
 
     def is_readable(self, row: Row) -> bool:
         return all(self.files.hash(path) != UNREADABLE for path in self._paths(row))
@@ -127,7 +134,7 @@ class Source:
         except InputError:
             row.content_hash = self.content_hash(row)
             raise
-        row.content_hash = _joined(hashes)
+        row.content_hash = _joined(hashes + self._read_as(row))
         if self.table and not (self.table.is_json or self.has_own_task) and CONTENT_FIELDS.isdisjoint(item):
             raise InputError("The row has nothing to send: text or a file must be provided.")
         item = asking_for_figures(item) if self.wants_figures else item
@@ -173,7 +180,7 @@ class Source:
 
     def _decoded(self, data: bytes) -> str:
         try:
-            return data.decode(encoding_of(data, self.encoding))
+            return data.decode(encoding_of(io.BytesIO(data), self.encoding))
         except UnicodeError:
             raise InputError(wrong_encoding("The file", self.encoding)) from None
 

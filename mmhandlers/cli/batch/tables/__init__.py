@@ -59,7 +59,7 @@ class Table:
             yield from read_parquet(self.path, self.columns, self.header)
         else:
             with self.path.open("rb") as start:
-                encoding = text.encoding_of(start.read(4), self.encoding)
+                encoding = text.encoding_of(start, self.encoding)
             with self.path.open(encoding=encoding, newline="") as file:
                 read = text.read_json_lines if self.is_json else text.read_csv
                 yield from read(file, self.columns, self.header)

@@ -1,12 +1,14 @@
 """Read CSV and JSON Lines."""
 
+import codecs
 import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from mmhandlers.cli.batch.columns import Columns, field_name
 from mmhandlers.cli.batch.tables import grid
@@ -16,13 +18,24 @@ from mmhandlers.errors import InputError
 SEPARATORS = ",;\t|"
 NAMED_SEPARATOR = re.compile(r'"?sep=([^\r\n])"?[\s,;]*', re.IGNORECASE)  # Excel reads this above the header
 LONGEST_CELL = 2**31 - 1  # a cell may hold a file, in base64
+BLOCK_BYTES = 1 << 20
 HEADER_CHARACTERS = 1_000_000  # of the file's start, in which the header is looked for
 
 
-def encoding_of(start: bytes, named: str | None) -> str:
-    """Go by the byte-order mark. Without one it is the encoding that was named, else UTF-8."""
-    marked = json.detect_encoding(start)
-    return named if named and marked == "utf-8" else marked
+def encoding_of(file: BinaryIO, named: str | None) -> str:
+    """Go by the byte-order mark. Without one, the encoding that was named is for text that is not UTF-8."""
+    marked = json.detect_encoding(file.read(4))
+    return named if named and marked == "utf-8" and not _is_utf8(file) else marked
+
+
+def _is_utf8(file: BinaryIO) -> bool:
+    """ASCII alone proves nothing: ISO-2022-JP is written in it."""
+    file.seek(0)
+    try:
+        pieces = codecs.iterdecode(iter(partial(file.read, BLOCK_BYTES), b""), "utf-8")
+        return False in {piece.isascii() for piece in pieces}
+    except UnicodeError:
+        return False
 
 
 def wrong_encoding(subject: str, named: str | None, other_way: str = "") -> str:
