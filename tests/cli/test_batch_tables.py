@@ -269,3 +269,13 @@ def test_parquet_cells_of_every_type(tables, model):
 def test_a_table_saved_again_as_utf8_is_not_garbled_by_its_old_flag(model, saved_as, named):
     model.batch(written("text\n椅子".encode(saved_as)), "--encoding", named)
     assert sent(model) == [{"text": "椅子"}]
+
+
+def test_a_cell_merged_over_rows_counts_for_each(tables, model):
+    def merge(sheet):
+        for cells in ("A1:A2", "B1:B2", "B3:B4", "A5:A6", "B5:B6"):
+            sheet.merge_cells(cells)
+
+    rows = [["Size", "Title"], [], ["S", "Coat"], ["M"], ["L", "Hat"], [], ["XL"]]
+    assert model.batch(workbook(rows, change=merge), "--text", "{Title} {Size}")[0] == 0
+    assert [item["text"] for item in model.items] == ["Coat S", "Coat M", "Hat L", "XL"]

@@ -17,6 +17,7 @@ from openpyxl.utils.escape import unescape
 from mmhandlers.cli.batch.columns import Columns
 from mmhandlers.cli.batch.tables import grid
 from mmhandlers.cli.batch.tables.grid import Header, Line, Records, Uncalculated
+from mmhandlers.cli.batch.tables.merges import filled, merged_down
 from mmhandlers.errors import InputError
 from mmhandlers.settings import MB
 
@@ -44,10 +45,10 @@ def read_workbook(path: Path, sheet_name: str | None, columns: Columns, header: 
         if len(book(True).worksheets) > 1 or first > 1:
             header.notes.add(f"The header is row {first} of the sheet {title!r}.")
         names = grid.column_names(cells, f"row {first}", columns, header)
-        for number, cells in _lines(book, title):
-            if number > first and any(cell.strip() for cell in cells):
-                grid.refuse_second_header(names, cells, f"row {number}")
-                yield f"row {number}", grid.record_of(names, cells, f"row {number}", columns)
+        below = (line for line in _lines(book, title) if line[0] > first and any(map(str.strip, line[1])))
+        for number, cells in filled(below, merged_down(book(True)[title])):
+            grid.refuse_second_header(names, cells, f"row {number}")
+            yield f"row {number}", grid.record_of(names, cells, f"row {number}", columns)
 
 
 @contextmanager
