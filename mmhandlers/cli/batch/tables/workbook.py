@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime, time
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +26,9 @@ MOST_EXPANSION, ALWAYS_ALLOWED_BYTES = 200, 20 * MB  # real sheets unpack to 5 t
 LAST_ROW = 1_048_576  # Excel's own
 # A number format of digits and fixed characters, as for codes: 000, 000-0000 or "SKU-"0000.
 FORMAT_PIECE = re.compile(r'"([^"]*)"|\\(.)|([0 ()/+-])')
+LITERAL = re.compile(r'"[^"]*"|\\.')
+LAYOUT = re.compile(rf"({LITERAL.pattern})|[_*].|\[[^\]]*\]")  # padding, colours and locales show no text
+PERCENT = re.compile(r"\\?%")
 DECIMALS = re.compile(r"0\.(0+)")
 
 
@@ -132,14 +135,20 @@ def _text(cell: Any) -> str:
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        return _number(value, cell.number_format.partition(";")[0])
+        return _number(value, _shown(cell.number_format))
     return str(value.date() if isinstance(value, datetime) and value.time() == time() else value)
+
+
+@lru_cache(maxsize=256)
+def _shown(form: str) -> str:
+    return LAYOUT.sub(lambda found: found[1] or "", form.partition(";")[0])
 
 
 def _number(value: float, form: str) -> str:
     """Add the zeros, fixed characters and percent sign of a number's format. It is never rounded."""
-    if form.endswith("%"):
-        return f"{_number(float(f'{value * 100:.15g}'), form[:-1])}%"
+    if "%" in form:
+        scale = 100 if "%" in LITERAL.sub("", form) else 1  # a quoted sign is only a sign
+        return f"{_number(float(f'{value * scale:.15g}'), PERCENT.sub('', form))}%"
     text = grid.number_text(value)
     if (decimals := DECIMALS.search(form)) and "e" not in text:
         whole, _, fraction = text.partition(".")
