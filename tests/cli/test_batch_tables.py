@@ -283,3 +283,12 @@ def test_a_cell_merged_over_rows_counts_for_each(tables, model):
     rows = [["Size", "Title"], [], ["S", "Coat"], ["M"], ["L", "Hat"], [], ["XL"]]
     assert model.batch(workbook(rows, change=merge), "--text", "{Title} {Size}")[0] == 0
     assert [item["text"] for item in model.items] == ["Coat S", "Coat M", "Hat L", "XL"]
+
+
+def test_a_spreadsheets_error_is_kept_but_never_sent(tables, model):
+    name = workbook([["Title", "Note"], ["Hat", "#N/A"]])
+    assert (
+        "row 2: the cell under 'note' holds the error #N/A" in model.batch(name, "--text", "{Title}{Note}")[1]
+    )
+    assert model.batch(name, "--text", "Title", "--keep", "Note")[0] == 0
+    assert results(Path("out.jsonl"))[0]["Note"] == "#N/A"

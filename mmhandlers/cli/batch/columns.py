@@ -76,6 +76,12 @@ class Columns:
         is_content = name in CONTENT_FIELDS and not self.maps_content
         return is_content or (name in COLUMN_OPTIONS and not self.named)
 
+    def sends(self, name: str) -> bool:
+        """Tell whether a column's cells are content for the model."""
+        if not self.maps_content:
+            return name in CONTENT_FIELDS
+        return name in self._in_text or any(name in names for names in self.media.values())
+
     def fields(self, record: Mapping[str, Any]) -> dict[str, Any]:
         """Make a row's request fields from its cells."""
         if not self.named:
@@ -90,7 +96,8 @@ class Columns:
         return fields | ({"text": text} if (text := self._text(record)) else {})
 
     def kept(self, record: Mapping[str, Any]) -> dict[str, Any]:
-        return {typed: record.get(name) for typed, name in self.keep.items()}
+        cells = {typed: record.get(name) for typed, name in self.keep.items()}
+        return {typed: str(cell) if isinstance(cell, str) else cell for typed, cell in cells.items()}
 
     def _text(self, record: Mapping[str, Any]) -> str:
         """Fill the template. Where all its cells are empty there is no text, not just its punctuation."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from mmhandlers.cli.batch.columns import CONTENT_FIELDS
 from mmhandlers.cli.batch.tables import Table
-from mmhandlers.cli.batch.tables.grid import refuse_uncalculated
+from mmhandlers.cli.batch.tables.grid import refuse_valueless
 from mmhandlers.errors import InputError
 from mmhandlers.payload.content import CONTENT
 from mmhandlers.payload.request import TOKEN_LIMIT_KEYS
@@ -75,7 +75,7 @@ def table_rows(table: Table, shared: Mapping[str, Any], sends_all: bool) -> Iter
         elif is_empty and (CONTENT_FIELDS.isdisjoint(shared) or TOTAL.fullmatch(str(row_id))):
             closing.append(row)
         else:
-            refuse_uncalculated(record, where)
+            refuse_valueless(record, where, columns)
             yield from closing
             closing.clear()
             yield row

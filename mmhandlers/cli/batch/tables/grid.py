@@ -28,6 +28,10 @@ class Uncalculated(str):
     """A formula that was saved without its value."""
 
 
+class Faulty(str):
+    """A spreadsheet's error, such as #N/A, in place of a value."""
+
+
 def first_rows(lines: Iterable[Line]) -> list[Line]:
     return list(islice((line for line in lines if any(cell.strip() for cell in line[1])), HEADER_ROWS))
 
@@ -102,8 +106,10 @@ def record_of(names: list[str], cells: Sequence[Any], place: str, columns: Colum
     return record
 
 
-def refuse_uncalculated(record: dict[str, Any], where: str) -> None:
+def refuse_valueless(record: dict[str, Any], where: str, columns: Columns) -> None:
     for name, cell in record.items():
+        if type(cell) is Faulty and (columns.sends(name) or name == columns.id):
+            raise InputError(f"{where}: the cell under '{name}' holds the error {cell}. Correct or empty it.")
         if type(cell) is Uncalculated:
             raise InputError(
                 f"{where}: the formula under '{name}' was saved without its value, and is never evaluated "

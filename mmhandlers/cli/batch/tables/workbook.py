@@ -16,7 +16,7 @@ from openpyxl.utils.escape import unescape
 
 from mmhandlers.cli.batch.columns import Columns
 from mmhandlers.cli.batch.tables import grid
-from mmhandlers.cli.batch.tables.grid import Header, Line, Records, Uncalculated
+from mmhandlers.cli.batch.tables.grid import Faulty, Header, Line, Records, Uncalculated
 from mmhandlers.cli.batch.tables.merges import filled, merged_down
 from mmhandlers.errors import InputError
 from mmhandlers.settings import MB
@@ -131,7 +131,7 @@ def _rows(book: Callable[[bool], Any], values: bool, title: str) -> Iterator[tup
 def _text(cell: Any) -> str:
     value = cell.value
     if isinstance(value, str):
-        return unescape(value)
+        return Faulty(value) if cell.data_type == "e" else unescape(value)
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
