@@ -292,3 +292,8 @@ def test_a_spreadsheets_error_is_kept_but_never_sent(tables, model):
     )
     assert model.batch(name, "--text", "Title", "--keep", "Note")[0] == 0
     assert results(Path("out.jsonl"))[0]["Note"] == "#N/A"
+
+
+def test_a_label_above_the_header_is_not_taken_for_it(model):
+    table = written("Title,Spring catalogue,\nAuthor,Ann,\n,,\nSKU,Title,Price\n1,Hat,9")
+    assert model.batch(table, "--text", "Title")[0] == 0 and sent(model) == [{"text": "Hat"}]

@@ -41,12 +41,21 @@ def find_header(rows: Sequence[Line], columns: Columns) -> Line | None:
     widest = 0
     for index, (number, cells) in enumerate(rows):
         names = {field_name(cell[:200]) for cell in cells} - {""}
-        if columns.is_header(names):
+        if columns.is_header(names) and not (
+            columns.named and _is_outgrown(cells, rows[index + 1 :], columns)
+        ):
             is_under_a_title = widest < len(names) or (index, widest) == (1, 1)
             if is_under_a_title or number > rows[index - 1][0] + 1 or sum(map(columns.reads, names)) > 1:
                 return number, cells
         widest = max(widest, len(names))
     return None
+
+
+def _is_outgrown(cells: Sequence[str], below: Sequence[Line], columns: Columns) -> bool:
+    """Tell a label such as "Title: Spring" by a later row that names the columns too, and is wider."""
+    width = max(index for index, cell in enumerate(cells, start=1) if cell.strip())
+    later = ({field_name(cell[:200]) for cell in line[1]} - {""} for line in below)
+    return any(len(names) > width and columns.is_header(names) for names in later)
 
 
 def no_header(rows: Sequence[Line], columns: Columns, unit: str) -> InputError:
