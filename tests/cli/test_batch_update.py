@@ -12,6 +12,7 @@ from mmhandlers.cli.batch import files
 from tests.cli.commands import command
 from tests.cli.test_batch import ROOT, results
 from tests.inputs import document, picture, saved, sound, wav
+from tests.media.recordings import muxed
 
 OUT = Path("out.jsonl")
 
@@ -187,3 +188,14 @@ def test_an_encoding_is_for_the_files_that_need_it_and_counts_as_their_content(m
     assert [item["text"] for item in model.items] == ["café", "÷àé", "tea"]
     assert "1 changed, 2 kept" in model.batch("in", "--encoding", "cp1251", "--update")[1]
     assert [item["text"] for item in model.items] == ["чай"]
+
+
+@pytest.mark.parametrize(("build", "said"), [("whisper", "1 added"), ("clip", "cannot take): talk.mkv")])
+def test_a_task_that_only_hears_gets_a_videos_sound(handler, tmp_path, monkeypatch, build, said):
+    monkeypatch.setattr("mmhandlers.EndpointHandler", lambda name, task: handler(name))
+    monkeypatch.chdir(tmp_path)
+    picture().save("a.png")
+    Path("talk.mkv").write_bytes(muxed("matroska", "flac", {0: sound().astype("float32")}, film_from=0))
+    status, printed = command("batch", ".", "--out", OUT, "--model", build)
+    assert status == 0 and said in printed
+    assert ids() == ["talk.mkv" if build == "whisper" else "a.png"]

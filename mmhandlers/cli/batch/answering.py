@@ -56,8 +56,15 @@ class Answerer:
 
     def _answer(self, batch: list[Entry]) -> list[tuple[Row, Reply]]:
         items = [item for _, item in batch if isinstance(item, dict)]
-        replies = iter(self._replies(items) if items else ())
+        replies = map(self._or_its_sound, items, self._replies(items) if items else ())
         return [(row, next(replies) if isinstance(item, dict) else _failure(item)) for row, item in batch]
+
+    def _or_its_sound(self, item: dict[str, Any], reply: Reply) -> Reply:
+        """Offer a video file as a recording to a task that cannot watch it. A table says which it means."""
+        if self.source.table or not reply.get("unsupported") or "video" not in item or "audio" in item:
+            return reply
+        (heard,) = self._replies([{"audio" if name == "video" else name: item[name] for name in item}])
+        return reply if heard.get("unsupported") else heard
 
     def _replies(self, items: list[dict[str, Any]]) -> list[Reply]:
         try:
