@@ -199,3 +199,13 @@ def test_a_task_that_only_hears_gets_a_videos_sound(handler, tmp_path, monkeypat
     status, printed = command("batch", ".", "--out", OUT, "--model", build)
     assert status == 0 and said in printed
     assert ids() == ["talk.mkv" if build == "whisper" else "a.png"]
+
+
+def test_a_new_model_under_the_same_name_is_offered_what_the_last_refused(model, folder, monkeypatch):
+    (folder / "memo.wav").write_bytes(wav(sound()))
+    model.batch(folder)
+    monkeypatch.setattr(model, "_reply", lambda *_: {"embedding": [1.0], "model_fingerprint": "two"})
+    picture(9).save(folder / "a.bmp")
+    for _ in range(2):
+        model.batch(folder, "--update")
+    assert "memo.wav" in ids()

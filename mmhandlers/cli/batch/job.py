@@ -143,11 +143,14 @@ class Job:
 
     def _keep_notes(self, key: str, known: dict[str, Any]) -> None:
         model = self.arguments.model
+        # What the last model under this name could not take, a new one may.
+        is_same = known.get("fingerprints", {}).items() <= self.results.fingerprints.items()
+        refused = self.source.refused if is_same or not self.results.fingerprints else ()
         self.cache.keep_notes(
             {
                 "setup": key,
                 "fingerprints": self.results.fingerprints or known.get("fingerprints", {}),
-                "refused": sorted(self.source.refused),
+                "refused": sorted(refused),
                 "task": self.arguments.task,
                 "model": str(Path(model).resolve()) if model and Path(model).is_dir() else model,
             }
