@@ -1,15 +1,16 @@
 """ColQwen2 gives transformers' own vectors and scores."""
 
 import base64
+import shutil
 
 import numpy as np
 import pytest
 import torch
 import transformers as tf
 
-from mmhandlers import InputError
+from mmhandlers import EndpointHandler, InputError
 from tests import recipes
-from tests.inputs import document, picture
+from tests.inputs import document, edit_json, picture
 from tests.spy import text_for
 
 PAGES = [picture(1, (160, 120)), picture(2, (90, 300)), picture(3, (1000, 800))]
@@ -66,3 +67,10 @@ def test_text_stays_text_and_is_cut_only_on_request(handler):
     assert text_for(embed, {"text": "x" * 99, "truncate": True}).endswith("x" + "<|endoftext|>" * 10 + "\n")
     with pytest.raises(InputError, match="no instruction"):
         embed({"image": picture(), "instruction": "Find"})
+
+
+def test_colpali_engines_format_does_not_pass_for_it_in_silence(tiny, tmp_path, caplog):
+    folder = shutil.copytree(tiny("qwen2_vl"), tmp_path / "model")
+    edit_json(folder / "config.json", lambda config: config.update(architectures=["ColQwen2"]))
+    with EndpointHandler(str(folder), task="vl-embedding") as embed:
+        assert "tokens" not in embed({"text": "a"}) and "ends in -hf" in caplog.text

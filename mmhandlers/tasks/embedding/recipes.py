@@ -19,6 +19,11 @@ RETAIL_HINT = (
     "existing index and silence this, set it to 'existing'."
 )
 
+HEADLESS = (
+    "%s is in colpali-engine's format. Its retrieval head is not loaded, so its vectors will rank badly. For "
+    "ColQwen2, use the repo whose name ends in -hf."
+)
+
 
 @dataclass(frozen=True)
 class Recipe:

@@ -21,7 +21,7 @@ from mmhandlers.settings import Settings
 from mmhandlers.tasks.base import Outcome, Rounds, Task, raised, with_system
 from mmhandlers.tasks.embedding.options import EmbeddingOptions
 from mmhandlers.tasks.embedding.parts import has_content, pages_of, singles_of
-from mmhandlers.tasks.embedding.recipes import RETAIL_HINT, judging, recipe_for
+from mmhandlers.tasks.embedding.recipes import HEADLESS, RETAIL_HINT, judging, recipe_for
 from mmhandlers.tasks.embedding.scores import cut, label_scores, sigmoid, similarity, unit
 
 logger = logging.getLogger(__name__)
@@ -43,6 +43,9 @@ class EmbeddingTask(Task):
         self._label_vectors: ByteCache[np.ndarray] = ByteCache(cache_bytes(settings, "features") // 4)
         is_unchosen = not (settings.embedding_recipe or settings.instruction)
         self._owes_hint = is_unchosen and model.takes_instruction and not model.reranks
+        named = ModelFiles(model.source).base().json("config.json").get("architectures") or ()
+        if not model.embeds_tokens and any(name.startswith("Col") for name in named):
+            logger.warning(HEADLESS, model.source)
 
     def run(self, item: Item[EmbeddingOptions]) -> Rounds:
         options = item.options
