@@ -190,13 +190,13 @@ def test_an_encoding_is_for_the_files_that_need_it_and_counts_as_their_content(m
     assert [item["text"] for item in model.items] == ["чай"]
 
 
-@pytest.mark.parametrize(("build", "said"), [("whisper", "1 added"), ("clip", "cannot take): talk.mkv")])
+@pytest.mark.parametrize(("build", "said"), [("whisper", "1 added"), ("glm_ocr", "cannot take): talk.mkv")])
 def test_a_task_that_only_hears_gets_a_videos_sound(handler, tmp_path, monkeypatch, build, said):
     monkeypatch.setattr("mmhandlers.EndpointHandler", lambda name, task: handler(name))
     monkeypatch.chdir(tmp_path)
     picture().save("a.png")
     Path("talk.mkv").write_bytes(muxed("matroska", "flac", {0: sound().astype("float32")}, film_from=0))
-    status, printed = command("batch", ".", "--out", OUT, "--model", build)
+    status, printed = command("batch", ".", "--out", OUT, "--model", build, "-o", "max_new_tokens=2")
     assert status == 0 and said in printed
     assert ids() == ["talk.mkv" if build == "whisper" else "a.png"]
 
