@@ -105,7 +105,9 @@ def test_a_new_model_never_joins_rows_that_it_cannot_replace(model, folder):
 def test_the_first_releases_file_resumes_under_any_name(model, folder, name):
     old = {"id": "b.BMP", "digest": "44136fa355b3", "embedding": [1.0], "fingerprint": "one"}
     Path(name).write_text(json.dumps(old) + "\n")
-    assert "2 added, 0 changed, 1 kept" in model.batch(folder, out=name)[1] and results(Path(name))[0] == old
+    printed = model.batch(folder, out=name)[1]
+    assert "2 added, 0 changed, 1 kept" in printed and results(Path(name))[0] == old
+    assert "1 of them have no content hash" in printed
     assert "0 added, 1 changed, 2 kept" in model.batch(folder, "--update", out=name)[1]
     model.batch(folder)
     assert Path(name).read_bytes() == OUT.read_bytes()

@@ -178,6 +178,12 @@ class Job:
             print(
                 f"{tally['gone']} of them are no longer in the input. --prune drops those.", file=sys.stderr
             )
+        if tally["unhashed"] and not self.arguments.update:
+            print(
+                f"{tally['unhashed']} of them have no content hash, so a change to their files is not seen. "
+                "--update answers those again.",
+                file=sys.stderr,
+            )
         if tally["failed"]:
             first = self.ledger.first_failure()
             print(f"--retry-failed tries the failed rows again. The first is {first}", file=sys.stderr)

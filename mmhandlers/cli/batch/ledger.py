@@ -177,6 +177,7 @@ class Ledger:
             lines=self._count("stored", "TOTAL(lines)"),
             failed=self._count("stored WHERE error IS NOT NULL"),
             gone=self._count(f"stored WHERE {UNASKED}"),
+            unhashed=self._count("stored WHERE content_hash IS NULL AND error IS NULL"),
             dropped=self._count("dropped"),
         )
 
