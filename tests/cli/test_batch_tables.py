@@ -297,3 +297,9 @@ def test_a_spreadsheets_error_is_kept_but_never_sent(tables, model):
 def test_a_label_above_the_header_is_not_taken_for_it(model):
     table = written("Title,Spring catalogue,\nAuthor,Ann,\n,,\nSKU,Title,Price\n1,Hat,9")
     assert model.batch(table, "--text", "Title")[0] == 0 and sent(model) == [{"text": "Hat"}]
+
+
+def test_a_tsv_file_of_one_column_may_hold_commas(model):
+    assert model.batch(written("text\nred, blue", "in.tsv"))[0] == 0 and sent(model) == [
+        {"text": "red, blue"}
+    ]

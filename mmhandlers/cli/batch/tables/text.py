@@ -48,7 +48,7 @@ def wrong_encoding(subject: str, named: str | None, other_way: str = "") -> str:
 def read_csv(file: TextIO, columns: Columns, header: Header) -> Records:
     csv.field_size_limit(LONGEST_CELL)
     start = file.readlines(HEADER_CHARACTERS)
-    separator, first = _locate_header(start, columns)
+    separator, first = _locate_header(start, columns, is_tabbed=not file.name.lower().endswith(".csv"))
     if any(
         line.strip(f'{SEPARATORS}" \r\n') and not NAMED_SEPARATOR.fullmatch(line)
         for line in start[: first - 1]
@@ -77,15 +77,14 @@ def read_csv(file: TextIO, columns: Columns, header: Header) -> Records:
         ) from None
 
 
-def _locate_header(start: list[str], columns: Columns) -> tuple[str, int]:
+def _locate_header(start: list[str], columns: Columns, is_tabbed: bool) -> tuple[str, int]:
     """Give the separator and the header's line: the earliest header, and then the one with most columns."""
     named = NAMED_SEPARATOR.fullmatch(next(filter(str.strip, start), ""))
     lines = [
         "\n" if index < 5 and NAMED_SEPARATOR.fullmatch(each) else each for index, each in enumerate(start)
     ]
-    readings = {
-        each: grid.first_rows(_split(lines, each)) for each in (named[1] if named else "") + SEPARATORS
-    }
+    likeliest = named[1] if named else "\t" * is_tabbed  # it decides for a table of one column
+    readings = {each: grid.first_rows(_split(lines, each)) for each in likeliest + SEPARATORS}
     found = {each: line for each, rows in readings.items() if (line := grid.find_header(rows, columns))}
     if not found:
         rows = max(readings.values(), key=lambda rows: sum(len(cells) > 1 for _, cells in rows))
