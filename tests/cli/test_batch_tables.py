@@ -190,6 +190,10 @@ def test_json_lines_are_mapped_too(model):
         (12.5, "#,##0.00", "12.50"),
         (0.1 + 0.2, "General", "0.3"),
         (0.07, "0%", "7%"),
+        (80, "0\\%", "80%"),
+        (12.5, '0.0"%"', "12.5%"),
+        (0.07, "0.0%_);[Red](0.0%)", "7.0%"),
+        (7, "[$-409]000_)", "007"),
         (datetime(2026, 3, 1), "d/m/yy", "2026-03-01"),
         (False, "General", "FALSE"),
         ("a_x000D_\nb", "@", "a\nb"),
@@ -263,3 +267,39 @@ def test_parquet_cells_of_every_type(tables, model):
     assert model.batch(name, "--image", "P", "--text", "{W}|{N}|{T}")[0] == 0
     assert sent(model) == [{"image": b64(picture()), "text": "12.3||a, b"}]
     assert results(Path("out.jsonl"))[0]["id"] == "7"
+
+
+@pytest.mark.parametrize(("saved_as", "named"), [("utf-8", "cp1252"), ("iso2022_jp", "iso2022_jp")])
+def test_a_table_saved_again_as_utf8_is_not_garbled_by_its_old_flag(model, saved_as, named):
+    model.batch(written("text\n椅子".encode(saved_as)), "--encoding", named)
+    assert sent(model) == [{"text": "椅子"}]
+
+
+def test_a_cell_merged_over_rows_counts_for_each(tables, model):
+    def merge(sheet):
+        for cells in ("A1:A2", "B1:B2", "B3:B4", "A5:A6", "B5:B6"):
+            sheet.merge_cells(cells)
+
+    rows = [["Size", "Title"], [], ["S", "Coat"], ["M"], ["L", "Hat"], [], ["XL"]]
+    assert model.batch(workbook(rows, change=merge), "--text", "{Title} {Size}")[0] == 0
+    assert [item["text"] for item in model.items] == ["Coat S", "Coat M", "Hat L", "XL"]
+
+
+def test_a_spreadsheets_error_is_kept_but_never_sent(tables, model):
+    name = workbook([["Title", "Note"], ["Hat", "#N/A"]])
+    assert (
+        "row 2: the cell under 'note' holds the error #N/A" in model.batch(name, "--text", "{Title}{Note}")[1]
+    )
+    assert model.batch(name, "--text", "Title", "--keep", "Note")[0] == 0
+    assert results(Path("out.jsonl"))[0]["Note"] == "#N/A"
+
+
+def test_a_label_above_the_header_is_not_taken_for_it(model):
+    table = written("Title,Spring catalogue,\nAuthor,Ann,\n,,\nSKU,Title,Price\n1,Hat,9")
+    assert model.batch(table, "--text", "Title")[0] == 0 and sent(model) == [{"text": "Hat"}]
+
+
+def test_a_tsv_file_of_one_column_may_hold_commas(model):
+    assert model.batch(written("text\nred, blue", "in.tsv"))[0] == 0 and sent(model) == [
+        {"text": "red, blue"}
+    ]

@@ -12,6 +12,7 @@ from mmhandlers.cli.batch import files
 from tests.cli.commands import command
 from tests.cli.test_batch import ROOT, results
 from tests.inputs import document, picture, saved, sound, wav
+from tests.media.recordings import muxed
 
 OUT = Path("out.jsonl")
 
@@ -104,7 +105,9 @@ def test_a_new_model_never_joins_rows_that_it_cannot_replace(model, folder):
 def test_the_first_releases_file_resumes_under_any_name(model, folder, name):
     old = {"id": "b.BMP", "digest": "44136fa355b3", "embedding": [1.0], "fingerprint": "one"}
     Path(name).write_text(json.dumps(old) + "\n")
-    assert "2 added, 0 changed, 1 kept" in model.batch(folder, out=name)[1] and results(Path(name))[0] == old
+    printed = model.batch(folder, out=name)[1]
+    assert "2 added, 0 changed, 1 kept" in printed and results(Path(name))[0] == old
+    assert "1 of them have no content hash" in printed
     assert "0 added, 1 changed, 2 kept" in model.batch(folder, "--update", out=name)[1]
     model.batch(folder)
     assert Path(name).read_bytes() == OUT.read_bytes()
@@ -177,3 +180,34 @@ def test_random_edits_and_kills_end_as_a_fresh_run(tmp_path, request, suffix, se
     done = subprocess.run(line, cwd=ROOT, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
     assert int(done.stdout) >= 5  # kills that came before the run's end
+
+
+def test_an_encoding_is_for_the_files_that_need_it_and_counts_as_their_content(model):
+    Path("in").mkdir()
+    for name, content in {"a": "café".encode(), "b": "чай".encode("cp1251"), "c": b"tea"}.items():
+        Path(f"in/{name}.txt").write_bytes(content)
+    model.batch("in", "--encoding", "cp1252")
+    assert [item["text"] for item in model.items] == ["café", "÷àé", "tea"]
+    assert "1 changed, 2 kept" in model.batch("in", "--encoding", "cp1251", "--update")[1]
+    assert [item["text"] for item in model.items] == ["чай"]
+
+
+@pytest.mark.parametrize(("build", "said"), [("whisper", "1 added"), ("glm_ocr", "cannot take): talk.mkv")])
+def test_a_task_that_only_hears_gets_a_videos_sound(handler, tmp_path, monkeypatch, build, said):
+    monkeypatch.setattr("mmhandlers.EndpointHandler", lambda name, task: handler(name))
+    monkeypatch.chdir(tmp_path)
+    picture().save("a.png")
+    Path("talk.mkv").write_bytes(muxed("matroska", "flac", {0: sound().astype("float32")}, film_from=0))
+    status, printed = command("batch", ".", "--out", OUT, "--model", build, "-o", "max_new_tokens=2")
+    assert status == 0 and said in printed
+    assert ids() == ["talk.mkv" if build == "whisper" else "a.png"]
+
+
+def test_a_new_model_under_the_same_name_is_offered_what_the_last_refused(model, folder, monkeypatch):
+    (folder / "memo.wav").write_bytes(wav(sound()))
+    model.batch(folder)
+    monkeypatch.setattr(model, "_reply", lambda *_: {"embedding": [1.0], "model_fingerprint": "two"})
+    picture(9).save(folder / "a.bmp")
+    for _ in range(2):
+        model.batch(folder, "--update")
+    assert "memo.wav" in ids()

@@ -5,7 +5,7 @@ import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from huggingface_hub.utils import tqdm
 from mmhandlers.cli import markdown
 from mmhandlers.cli.batch.answering import Answerer, Reply
 from mmhandlers.cli.batch.cache import Cache
+from mmhandlers.cli.batch.folder import broken_link_above
 from mmhandlers.cli.batch.preview import preview
 from mmhandlers.cli.batch.records import records_of
 from mmhandlers.cli.batch.results import Results
@@ -52,6 +53,7 @@ class Job:
         for row, reason in self.ledger.compare(self.source):  # the whole input is checked before any work
             self._note_skip(row, reason)
         self.cache.commit()
+        self._refuse_broken_links()
         self._answer_pending()
         # An endpoint is not woken for a finished file of which nothing is known, unless it is to be updated.
         may_ask = key and (notes or self.arguments.update or not self.arguments.url)
@@ -61,8 +63,9 @@ class Job:
         self._report_skips()
         if not (tally := self.ledger.tally())["rows"]:
             raise InputError(f"{self.source.path} holds nothing to answer: all of it was skipped.")
+        self.results.refuse_ruin(good=tally["rows"] - tally["failed"])
         if self.arguments.markdown:
-            for row_id in self.ledger.dropped():
+            for row_id in chain(self.ledger.dropped(), (row_id for row_id, _ in self.ledger.spoiled())):
                 markdown.remove(markdown.path_for(self.arguments.markdown, row_id))
         self.results.finish()
         if key:
@@ -82,6 +85,14 @@ class Job:
                 print(line, file=sys.stderr)
         return Answerer(handler, self.source, self.arguments.batch_size, self.arguments.concurrency)
 
+    def _refuse_broken_links(self) -> None:
+        for row_id in self.ledger.dropped() if self.source.is_folder and self.arguments.prune else ():
+            if link := broken_link_above(self.source.path, row_id, self.source.exclude):
+                raise InputError(
+                    f"--prune would drop the results under {link}, a link that leads nowhere. Mount its "
+                    "drive, or remove the link."
+                )
+
     def _answer_pending(self) -> None:
         if not (left := self.ledger.pending()):
             return
@@ -100,7 +111,7 @@ class Job:
             self.ledger.skip(row)
             return
         self.results.hold_to(row.id, reply)  # before any file is written for it
-        if self.arguments.markdown:
+        if self.arguments.markdown and "error" not in reply:
             path = markdown.path_for(self.arguments.markdown, row.id)
             if self.arguments.update:
                 markdown.remove(path)
@@ -132,11 +143,14 @@ class Job:
 
     def _keep_notes(self, key: str, known: dict[str, Any]) -> None:
         model = self.arguments.model
+        # What the last model under this name could not take, a new one may.
+        is_same = known.get("fingerprints", {}).items() <= self.results.fingerprints.items()
+        refused = self.source.refused if is_same or not self.results.fingerprints else ()
         self.cache.keep_notes(
             {
                 "setup": key,
                 "fingerprints": self.results.fingerprints or known.get("fingerprints", {}),
-                "refused": sorted(self.source.refused),
+                "refused": sorted(refused),
                 "task": self.arguments.task,
                 "model": str(Path(model).resolve()) if model and Path(model).is_dir() else model,
             }
@@ -163,6 +177,12 @@ class Job:
         if tally["gone"]:
             print(
                 f"{tally['gone']} of them are no longer in the input. --prune drops those.", file=sys.stderr
+            )
+        if tally["unhashed"] and not self.arguments.update:
+            print(
+                f"{tally['unhashed']} of them have no content hash, so a change to their files is not seen. "
+                "--update answers those again.",
+                file=sys.stderr,
             )
         if tally["failed"]:
             first = self.ledger.first_failure()

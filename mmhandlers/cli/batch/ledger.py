@@ -13,6 +13,7 @@ from mmhandlers.cli.batch.rows import Row
 from mmhandlers.cli.batch.source import Source
 from mmhandlers.errors import InputError
 
+OUT, JOURNAL = 0, 1
 # The rowid of `stored` is the order in which results were written, and that of `asked` is the input's.
 TABLES = f"""
 PRAGMA journal_mode = OFF;
@@ -23,6 +24,10 @@ CREATE TABLE stored (
 CREATE TABLE asked (key BLOB PRIMARY KEY, state, is_pending, new_kept);
 CREATE TABLE skipped (key BLOB PRIMARY KEY, place);
 CREATE TABLE dropped (key BLOB PRIMARY KEY);
+CREATE TABLE spoiled (key BLOB PRIMARY KEY);
+CREATE TRIGGER spoil BEFORE INSERT ON stored WHEN NEW.error IS NOT NULL AND NEW.store = {JOURNAL} BEGIN
+    REPLACE INTO spoiled SELECT key FROM stored WHERE key = NEW.key AND error IS NULL;
+END;
 """
 STORE = f"REPLACE INTO stored VALUES ({', '.join('?' * (8 + len(FINGERPRINTS)))})"
 ASK = "INSERT OR IGNORE INTO asked VALUES (?, ?, ?, ?)"
@@ -74,6 +79,8 @@ class Ledger:
             new_kept = marshal.dumps(row.kept) if state == CHANGED and not is_pending else None
             if not execute(ASK, (key, state, is_pending, new_kept)).rowcount:
                 raise InputError(f"{row.where}: the id {row.id!r} is used twice. Give each row its own.")
+        if self.wishes.prune:
+            self._refuse_a_stranger(source)
         self._drop_skipped()
         if self.wishes.prune:
             self._drop(UNASKED)
@@ -107,6 +114,14 @@ class Ledger:
                 "--update to replace the results of changed rows, or name another --out."
             )
         return CHANGED
+
+    def _refuse_a_stranger(self, source: Source) -> None:
+        """Pruning every result saves nothing over a new file, so it is taken for a slip."""
+        if not self._has("stored JOIN asked USING (key)") and (count := self._count("stored")) > 1:
+            raise InputError(
+                f"--prune would drop all {count} results of {self.out}, as {source.path} has none of their "
+                "ids. Check the input and the flags that choose its rows. To start again, delete that file."
+            )
 
     def _drop_skipped(self) -> None:
         """Drop the result of a row that now has nothing that the task can take."""
@@ -162,12 +177,18 @@ class Ledger:
             lines=self._count("stored", "TOTAL(lines)"),
             failed=self._count("stored WHERE error IS NOT NULL"),
             gone=self._count(f"stored WHERE {UNASKED}"),
+            unhashed=self._count("stored WHERE content_hash IS NULL AND error IS NULL"),
             dropped=self._count("dropped"),
         )
 
     def first_failure(self) -> str:
         query = "SELECT error FROM stored WHERE error IS NOT NULL ORDER BY rowid LIMIT 1"
         return _text(self.database.execute(query).fetchone()[0])
+
+    def spoiled(self) -> Iterator[tuple[str, str]]:
+        """Yield the id and error of each row whose good result a failure is about to replace."""
+        query = "SELECT key, error FROM spoiled JOIN stored USING (key) WHERE error IS NOT NULL"
+        return ((_text(key), _text(error)) for key, error in self.database.execute(query))
 
     def dropped(self) -> Iterator[str]:
         return (_text(key) for (key,) in self.database.execute("SELECT key FROM dropped"))

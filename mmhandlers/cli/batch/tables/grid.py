@@ -28,6 +28,10 @@ class Uncalculated(str):
     """A formula that was saved without its value."""
 
 
+class Faulty(str):
+    """A spreadsheet's error, such as #N/A, in place of a value."""
+
+
 def first_rows(lines: Iterable[Line]) -> list[Line]:
     return list(islice((line for line in lines if any(cell.strip() for cell in line[1])), HEADER_ROWS))
 
@@ -37,12 +41,21 @@ def find_header(rows: Sequence[Line], columns: Columns) -> Line | None:
     widest = 0
     for index, (number, cells) in enumerate(rows):
         names = {field_name(cell[:200]) for cell in cells} - {""}
-        if columns.is_header(names):
+        if columns.is_header(names) and not (
+            columns.named and _is_outgrown(cells, rows[index + 1 :], columns)
+        ):
             is_under_a_title = widest < len(names) or (index, widest) == (1, 1)
             if is_under_a_title or number > rows[index - 1][0] + 1 or sum(map(columns.reads, names)) > 1:
                 return number, cells
         widest = max(widest, len(names))
     return None
+
+
+def _is_outgrown(cells: Sequence[str], below: Sequence[Line], columns: Columns) -> bool:
+    """Tell a label such as "Title: Spring" by a later row that names the columns too, and is wider."""
+    width = max(index for index, cell in enumerate(cells, start=1) if cell.strip())
+    later = ({field_name(cell[:200]) for cell in line[1]} - {""} for line in below)
+    return any(len(names) > width and columns.is_header(names) for names in later)
 
 
 def no_header(rows: Sequence[Line], columns: Columns, unit: str) -> InputError:
@@ -102,8 +115,10 @@ def record_of(names: list[str], cells: Sequence[Any], place: str, columns: Colum
     return record
 
 
-def refuse_uncalculated(record: dict[str, Any], where: str) -> None:
+def refuse_valueless(record: dict[str, Any], where: str, columns: Columns) -> None:
     for name, cell in record.items():
+        if type(cell) is Faulty and (columns.sends(name) or name == columns.id):
+            raise InputError(f"{where}: the cell under '{name}' holds the error {cell}. Correct or empty it.")
         if type(cell) is Uncalculated:
             raise InputError(
                 f"{where}: the formula under '{name}' was saved without its value, and is never evaluated "

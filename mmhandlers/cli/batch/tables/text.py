@@ -1,12 +1,14 @@
 """Read CSV and JSON Lines."""
 
+import codecs
 import csv
 import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import chain, islice
-from typing import Any, TextIO
+from typing import Any, BinaryIO, TextIO
 
 from mmhandlers.cli.batch.columns import Columns, field_name
 from mmhandlers.cli.batch.tables import grid
@@ -16,13 +18,24 @@ from mmhandlers.errors import InputError
 SEPARATORS = ",;\t|"
 NAMED_SEPARATOR = re.compile(r'"?sep=([^\r\n])"?[\s,;]*', re.IGNORECASE)  # Excel reads this above the header
 LONGEST_CELL = 2**31 - 1  # a cell may hold a file, in base64
+BLOCK_BYTES = 1 << 20
 HEADER_CHARACTERS = 1_000_000  # of the file's start, in which the header is looked for
 
 
-def encoding_of(start: bytes, named: str | None) -> str:
-    """Go by the byte-order mark. Without one it is the encoding that was named, else UTF-8."""
-    marked = json.detect_encoding(start)
-    return named if named and marked == "utf-8" else marked
+def encoding_of(file: BinaryIO, named: str | None) -> str:
+    """Go by the byte-order mark. Without one, the encoding that was named is for text that is not UTF-8."""
+    marked = json.detect_encoding(file.read(4))
+    return named if named and marked == "utf-8" and not _is_utf8(file) else marked
+
+
+def _is_utf8(file: BinaryIO) -> bool:
+    """ASCII alone proves nothing: ISO-2022-JP is written in it."""
+    file.seek(0)
+    try:
+        pieces = codecs.iterdecode(iter(partial(file.read, BLOCK_BYTES), b""), "utf-8")
+        return False in {piece.isascii() for piece in pieces}
+    except UnicodeError:
+        return False
 
 
 def wrong_encoding(subject: str, named: str | None, other_way: str = "") -> str:
@@ -35,7 +48,7 @@ def wrong_encoding(subject: str, named: str | None, other_way: str = "") -> str:
 def read_csv(file: TextIO, columns: Columns, header: Header) -> Records:
     csv.field_size_limit(LONGEST_CELL)
     start = file.readlines(HEADER_CHARACTERS)
-    separator, first = _locate_header(start, columns)
+    separator, first = _locate_header(start, columns, is_tabbed=not file.name.lower().endswith(".csv"))
     if any(
         line.strip(f'{SEPARATORS}" \r\n') and not NAMED_SEPARATOR.fullmatch(line)
         for line in start[: first - 1]
@@ -64,15 +77,14 @@ def read_csv(file: TextIO, columns: Columns, header: Header) -> Records:
         ) from None
 
 
-def _locate_header(start: list[str], columns: Columns) -> tuple[str, int]:
+def _locate_header(start: list[str], columns: Columns, is_tabbed: bool) -> tuple[str, int]:
     """Give the separator and the header's line: the earliest header, and then the one with most columns."""
     named = NAMED_SEPARATOR.fullmatch(next(filter(str.strip, start), ""))
     lines = [
         "\n" if index < 5 and NAMED_SEPARATOR.fullmatch(each) else each for index, each in enumerate(start)
     ]
-    readings = {
-        each: grid.first_rows(_split(lines, each)) for each in (named[1] if named else "") + SEPARATORS
-    }
+    likeliest = named[1] if named else "\t" * is_tabbed  # it decides for a table of one column
+    readings = {each: grid.first_rows(_split(lines, each)) for each in likeliest + SEPARATORS}
     found = {each: line for each, rows in readings.items() if (line := grid.find_header(rows, columns))}
     if not found:
         rows = max(readings.values(), key=lambda rows: sum(len(cells) > 1 for _, cells in rows))

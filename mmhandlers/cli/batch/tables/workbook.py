@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from datetime import datetime, time
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,8 @@ from openpyxl.utils.escape import unescape
 
 from mmhandlers.cli.batch.columns import Columns
 from mmhandlers.cli.batch.tables import grid
-from mmhandlers.cli.batch.tables.grid import Header, Line, Records, Uncalculated
+from mmhandlers.cli.batch.tables.grid import Faulty, Header, Line, Records, Uncalculated
+from mmhandlers.cli.batch.tables.merges import filled, merged_down
 from mmhandlers.errors import InputError
 from mmhandlers.settings import MB
 
@@ -25,6 +26,9 @@ MOST_EXPANSION, ALWAYS_ALLOWED_BYTES = 200, 20 * MB  # real sheets unpack to 5 t
 LAST_ROW = 1_048_576  # Excel's own
 # A number format of digits and fixed characters, as for codes: 000, 000-0000 or "SKU-"0000.
 FORMAT_PIECE = re.compile(r'"([^"]*)"|\\(.)|([0 ()/+-])')
+LITERAL = re.compile(r'"[^"]*"|\\.')
+LAYOUT = re.compile(rf"({LITERAL.pattern})|[_*].|\[[^\]]*\]")  # padding, colours and locales show no text
+PERCENT = re.compile(r"\\?%")
 DECIMALS = re.compile(r"0\.(0+)")
 
 
@@ -44,10 +48,10 @@ def read_workbook(path: Path, sheet_name: str | None, columns: Columns, header: 
         if len(book(True).worksheets) > 1 or first > 1:
             header.notes.add(f"The header is row {first} of the sheet {title!r}.")
         names = grid.column_names(cells, f"row {first}", columns, header)
-        for number, cells in _lines(book, title):
-            if number > first and any(cell.strip() for cell in cells):
-                grid.refuse_second_header(names, cells, f"row {number}")
-                yield f"row {number}", grid.record_of(names, cells, f"row {number}", columns)
+        below = (line for line in _lines(book, title) if line[0] > first and any(map(str.strip, line[1])))
+        for number, cells in filled(below, merged_down(book(True)[title])):
+            grid.refuse_second_header(names, cells, f"row {number}")
+            yield f"row {number}", grid.record_of(names, cells, f"row {number}", columns)
 
 
 @contextmanager
@@ -127,18 +131,24 @@ def _rows(book: Callable[[bool], Any], values: bool, title: str) -> Iterator[tup
 def _text(cell: Any) -> str:
     value = cell.value
     if isinstance(value, str):
-        return unescape(value)
+        return Faulty(value) if cell.data_type == "e" else unescape(value)
     if isinstance(value, bool):
         return str(value).upper()
     if isinstance(value, int | float):
-        return _number(value, cell.number_format.partition(";")[0])
+        return _number(value, _shown(cell.number_format))
     return str(value.date() if isinstance(value, datetime) and value.time() == time() else value)
+
+
+@lru_cache(maxsize=256)
+def _shown(form: str) -> str:
+    return LAYOUT.sub(lambda found: found[1] or "", form.partition(";")[0])
 
 
 def _number(value: float, form: str) -> str:
     """Add the zeros, fixed characters and percent sign of a number's format. It is never rounded."""
-    if form.endswith("%"):
-        return f"{_number(float(f'{value * 100:.15g}'), form[:-1])}%"
+    if "%" in form:
+        scale = 100 if "%" in LITERAL.sub("", form) else 1  # a quoted sign is only a sign
+        return f"{_number(float(f'{value * scale:.15g}'), PERCENT.sub('', form))}%"
     text = grid.number_text(value)
     if (decimals := DECIMALS.search(form)) and "e" not in text:
         whole, _, fraction = text.partition(".")
