@@ -46,7 +46,6 @@ class Service:
         task_type, files = choose_task_and_weights(folder, settings)
         helpers = helper_files(task_type, folder, settings)
         workers.start_early()
-        workers.start_early()
         self.engine, predictors, where = on_a_passing_thread(
             _start_engine, task_type, files, helpers, settings
         )

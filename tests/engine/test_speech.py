@@ -1,5 +1,6 @@
 """An encoder and decoder on the engine, against transformers' generate()."""
 
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from importlib.util import find_spec
@@ -10,6 +11,7 @@ import torch
 import transformers as tf
 
 from mmhandlers import EndpointHandler
+from mmhandlers.checkpoint.quantization import import_bitsandbytes
 from mmhandlers.engine.speech.row_runner import RowRunner
 from mmhandlers.media.parts import Audio, Message, parts_of
 from mmhandlers.network.encoder_decoder import EncoderDecoder
@@ -21,7 +23,13 @@ from tests.spy import prompts_for
 
 TASK = f"{__name__}:Windows"
 # A clip's seed, and its job's options. None is the plain job of a task of one's own.
-CASES = [(0, {}), (1, None), (2, {"language": "de"}), (3, {"translate": True}), (4, {"vocabulary": "Ada"})]
+CASES = [
+    (0, {}),
+    (1, None),
+    (2, {"language": "de"}),
+    (3, {"translate": True}),
+    (4, {"vocabulary": "Ada", "language": "en"}),
+]
 
 
 class Windows(Task):
@@ -157,3 +165,19 @@ def test_a_fine_tune_keeps_its_language_and_is_not_made_to_write_times(tiny_copy
             reply = tuned(bodies()[0])
         assert model.marks.languages[prompts_for(tuned, bodies()[0])[0].opening[0]] == "de"
     assert reply["ids"][0] == model.marks.no_times and max(reply["ids"][1:]) <= model.marks.end
+
+
+def test_an_adapter_is_applied_on_the_fast_path(tiny, tmp_path, caplog):
+    import_bitsandbytes()  # before peft does
+    import peft
+
+    torch.manual_seed(0)
+    network = tf.AutoModelForSpeechSeq2Seq.from_pretrained(tiny("whisper"))
+    lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+    adapted = peft.get_peft_model(network, lora)
+    adapted.save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(shutil.copytree(tiny("whisper"), tmp_path / "merged"))
+    with EndpointHandler(tmp_path / "adapter", task=TASK) as tuned:
+        assert_as_generate(tuned(bodies()), tmp_path / "merged")
+    assert by_generate(tmp_path / "merged") != by_generate(tiny("whisper"))
+    assert "start-up check" not in caplog.text

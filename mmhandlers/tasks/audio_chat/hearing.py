@@ -63,6 +63,11 @@ class Hearing:
         return (yield from self._settle(window, attempt, depth=0))
 
     def _attempt(self, window: Window, job: Transcribe, **sampling: Any) -> Asking[Attempt]:
+        if job.vocabulary and not job.language and self.model.times_words:
+            # Earlier text would pull the language towards its own. The window is still encoded only once.
+            probe = yield from self._attempt(window, replace(job, vocabulary=""), max_new_tokens=1)
+            attempt = yield from self._attempt(window, replace(job, language=probe.language), **sampling)
+            return replace(attempt, language_probability=probe.language_probability)
         sampled = replace(job.sampling, **sampling)
         heard = (Message("user", (window.audio(),)),)
         (result,) = yield [replace(job, messages=heard, sampling=sampled, speech_until=speech_until(window))]

@@ -204,6 +204,12 @@ def test_a_language_that_nothing_confirms_is_called_a_guess(transcribe):
     assert reply["language"] == "pl" and "guess at 0.0 to 4.0 s" in reply["warnings"][0]
 
 
+def test_a_vocabulary_does_not_choose_the_language(transcribe):
+    model = Model(lambda job, _: {"language": "en" if job.vocabulary else "de"})
+    assert transcribe(model, recording((20, 1)), vocabulary="Kubernetes")["language"] == "de"
+    assert model.jobs[-1].vocabulary == "Kubernetes"
+
+
 def test_the_callers_own_limit_is_kept(transcribe):
     model = Model(lambda _, tokens: {"tokens": tokens[:3], "finish_reason": "length", "warnings": ("Cut.",)})
     reply = transcribe(model, recording((20, 1)), max_new_tokens=3)
