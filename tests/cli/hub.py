@@ -64,7 +64,10 @@ class Hub:
             if found := re.fullmatch(pattern, f"{method} {unquote(urlsplit(path).path)}"):
                 if re.search("/api/models/|/resolve/", pattern) and found[1] not in self.repos:
                     return 404, {}, {"X-Error-Code": "RepoNotFound"}
-                if method in ("POST", "PUT"):
+                # The client asks about 256 files at a time, which is one step.
+                if method in ("POST", "PUT") and {answer.__name__, *(self.writes[-1:] or [""])} != {
+                    "preupload"
+                }:
                     self.writes.append(answer.__name__)
                 return answer(body, *found.groups())
         return 404, {"error": f"The stand-in has no {method} {path}"}, {"X-Error-Code": "EntryNotFound"}

@@ -43,14 +43,15 @@ def answering(handler, monkeypatch):
 @pytest.mark.parametrize("hosts", [1, 3])
 def test_good_urls_are_answered_while_dead_ones_before_them_hang(answering, monkeypatch, hosts):
     service, finished = answering.service, []
-    budget, finish = Budget(service.settings), service.task.finish
+    budget, run = Budget(service.settings), service.task.run
 
-    def finishing(item, results):
+    def finishing(item):
+        reply = yield from run(item)
         finished.append(item)
         budget.deadline = budget.deadline if len(finished) < 10 else 0
-        return finish(item, results)
+        return reply
 
-    monkeypatch.setattr(service.task, "finish", finishing)
+    monkeypatch.setattr(service.task, "run", finishing)
     with ExitStack() as stack:
         servers = [stack.enter_context(serve(ROUTES)) for _ in range(hosts)]
         dead = [server.url + path for server in servers for path in ("/silent", "/half", "/drip")]

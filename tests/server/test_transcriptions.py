@@ -5,14 +5,16 @@ import pytest
 import soundfile
 
 from tests.inputs import sound, wav
-from tests.server.test_openai import client_of, openai
+
+openai = pytest.importorskip("openai")
 
 pytestmark = pytest.mark.download
 
 
 @pytest.fixture
 def audio(live):
-    return client_of(live("openai/whisper-tiny")).audio
+    url = f"{live('openai/whisper-tiny').url}/v1"
+    return openai.OpenAI(base_url=url, api_key="-", max_retries=0, _strict_response_validation=True).audio
 
 
 @pytest.fixture

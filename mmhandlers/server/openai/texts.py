@@ -6,7 +6,7 @@ from typing import Any
 
 from mmhandlers.errors import InferenceError
 
-DETAILS = ("finish_reason", "usage", "given", "timings", "warnings")
+DETAILS = ("finish_reason", "usage", "given", "timings", "model_fingerprint", "warnings")
 
 
 def text_of(reply: Mapping[str, Any]) -> str:

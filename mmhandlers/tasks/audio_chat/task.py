@@ -66,7 +66,9 @@ class AudioTask(Task):
         return reply | ({"text": reply["generated_text"]} if item.form.startswith("bare") else {})
 
     def _transcribes(self, item: Item[AudioOptions]) -> bool:
-        return self.model.only_transcribes or (self.model.transcribes and not _has_text(item))
+        form = item.options.response_format
+        is_question = _has_text(item) or bool(form and form.required)
+        return self.model.only_transcribes or (self.model.transcribes and not is_question)
 
     def prepare(self, item: Item[AudioOptions]) -> Iterable[Generate]:
         options, messages = item.options, item.messages
