@@ -10,6 +10,7 @@ from typing import Any
 from mmhandlers.cli.batch.columns import COLUMN_OPTIONS, CONTENT_FIELDS
 from mmhandlers.cli.batch.source import LATER_OPTIONS, Source
 from mmhandlers.cli.batch.tables import Table
+from mmhandlers.payload.request import TOKEN_LIMIT_KEYS
 
 SAMPLED_ROWS, SHOWN_CHARACTERS, SHOWN_COLUMNS = 20, 100, 20
 ID_NAME = re.compile(r"(.*_)?(id|sku|ean|gtin|upc|isbn|key|code|number|no\.?)")
@@ -56,7 +57,7 @@ def _options(source: Source, task: Any) -> Mapping[str, str]:
     own = task.options.names()
     if not source.has_own_task:
         own -= {name for names in LATER_OPTIONS.values() for name in names}
-    aliases = ("max_tokens", "max_completion_tokens") if "max_new_tokens" in own else ()
+    aliases = TOKEN_LIMIT_KEYS if "max_new_tokens" in own else ()
     return dict.fromkeys({*own, *aliases, "parameters"} - {"details"}, task.name)
 
 

@@ -19,6 +19,7 @@ from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.engine.pauses import pause_before_blocks
 from mmhandlers.engine.startup.draft_costs import drafting_on_a_cpu
 from mmhandlers.engine.startup.levers import Levers
+from mmhandlers.engine.startup.memory import CPU_BATCH_BYTES
 from mmhandlers.engine.startup.probes import Batching, Probes, compare, run
 from mmhandlers.engine.startup.shadows import check_sampler
 from mmhandlers.engine.startup.speech import speech_loop
@@ -36,7 +37,6 @@ from mmhandlers.settings import MB, Settings
 
 logger = logging.getLogger(__name__)
 
-CPU_BATCH_BYTES = 2_000 * MB
 CPU_PREFILL_TOKENS = 1_024  # a CPU gains nothing from more, and nobody else runs meanwhile
 GPU_BATCH_SIZE = 128
 GPU_ENCODER_SHARE = 1.25  # so that two A4 pages share a call

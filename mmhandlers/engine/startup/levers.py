@@ -26,7 +26,7 @@ from mmhandlers.engine.startup.draft_costs import drafting_on_a_gpu
 from mmhandlers.engine.startup.memory import pool_size
 from mmhandlers.engine.startup.probes import Differs, Probes, compare, run
 from mmhandlers.engine.startup.shadows import Shadows, check_sampler, check_tower
-from mmhandlers.engine.startup.trial import passes
+from mmhandlers.engine.startup.trial import try_lever
 from mmhandlers.engine.transfers import PinnedTransfers
 from mmhandlers.media.cache import cache_bytes
 from mmhandlers.network.decoder import FEW_FOR_EXPERTS, NO_WINDOW
@@ -79,8 +79,8 @@ class Levers:
             if lever == "cuda_graphs":  # they point into the pool, which gets what the others have left
                 pages, slots = pool_size(runner, self.settings, self.sequences, self.generates)
                 runner.allocate(max(self.probe_pages, pages), max(PROBE_SLOTS, slots))
-            if self._applies(lever):
-                self._try(lever)
+            if self._applies(lever) and try_lever(lever, getattr(self, lever), runner):
+                self.on.append(lever)
         runner.forget()
         logger.info(
             "GPU levers on: %s. Off: %s. The KV cache holds %s tokens in %s MB.",
@@ -173,14 +173,6 @@ class Levers:
             "overlap": "batched_sampler" in self.on or not self.generates,
         }
         return applies.get(lever, True) and lever not in self.settings.disabled_levers
-
-    def _try(self, lever: Lever) -> None:
-        before = vars(self.runner).copy()
-        way_out = f"MMHANDLERS_DISABLED_LEVERS={lever}"
-        if passes(f"The lever {lever}", getattr(self, lever), self.model.network, way_out):
-            self.on.append(lever)
-        else:
-            self.runner.__dict__ = before
 
     def _check_kernels(self, **kernels: Kernel) -> None:
         self.runner.kernels = replace(self.runner.kernels, **kernels)

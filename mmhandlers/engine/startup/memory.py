@@ -1,4 +1,4 @@
-"""How much of a GPU the pool of pages takes."""
+"""How much memory attention states take."""
 
 from mmhandlers.checkpoint.placement import empty_gpu_cache, free_on_gpu
 from mmhandlers.engine.attention.recurrent import state_bytes
@@ -8,7 +8,8 @@ from mmhandlers.engine.prefix_cache import PAGE
 from mmhandlers.engine.recurrent_cache import RESERVED_SLOTS
 from mmhandlers.settings import MB, Settings
 
-# Of what is free. The rest is for the passes themselves, for features, and for another model on the card.
+CPU_BATCH_BYTES = 2_000 * MB
+# Of what is free on a GPU. The rest is for the passes themselves, for features, and for another model.
 USUAL_SHARE = 1 / 2
 PASS_BYTES = 2_500 * MB  # left for a large photo, where one whole context needs more than that share
 LARGEST_SHARE = 0.9  # whatever BATCH_MB says

@@ -32,6 +32,11 @@ class Differs(Exception):
     pass
 
 
+def loose_tolerance(model: Model) -> float:
+    is_quantized = getattr(model.network, "is_quantized", False)
+    return LOOSE_WHEN_QUANTISED if is_quantized else LOOSE[model.network.dtype]
+
+
 def compare(found: torch.Tensor, expected: torch.Tensor, tolerance: float, what: str) -> None:
     """Raise if they differ. Row by row, so that one wrong row among many is not averaged away."""
     found, expected = (each.float().reshape(len(each), -1) for each in (found, expected))
@@ -58,9 +63,7 @@ class Probes:
 
     def __init__(self, model: Model) -> None:
         self.model = model
-        self.tight, self.loose = TIGHT[model.network.dtype], LOOSE[model.network.dtype]
-        if getattr(model.network, "is_quantized", False):
-            self.loose = LOOSE_WHEN_QUANTISED
+        self.tight, self.loose = TIGHT[model.network.dtype], loose_tolerance(model)
         if model.network.device.type == "cpu":  # there a medium costs seconds
             self.rounds = [[self._prompt(1, has_medium=not model.family.tested_with_media)]]
         else:

@@ -16,10 +16,10 @@ from mmhandlers.engine.sequence import Chunk
 from mmhandlers.engine.speech.answer import TranscriptAnswer
 from mmhandlers.engine.speech.row_runner import FIELDS, RowRunner, row_bytes
 from mmhandlers.engine.speech.runner import SerialRunner, SpeechRunner
-from mmhandlers.engine.startup.memory import LARGEST_SHARE, USUAL_SHARE
-from mmhandlers.engine.startup.probes import LOOSE, LOOSE_WHEN_QUANTISED, always_wanted, compare
+from mmhandlers.engine.startup.memory import CPU_BATCH_BYTES, LARGEST_SHARE, USUAL_SHARE
+from mmhandlers.engine.startup.probes import always_wanted, compare, loose_tolerance
 from mmhandlers.engine.startup.shadows import check_sampler
-from mmhandlers.engine.startup.trial import NO_FAST_PATH, passes
+from mmhandlers.engine.startup.trial import NO_FAST_PATH, passes, try_lever
 from mmhandlers.engine.steps import Budgets, Decode, Prefill
 from mmhandlers.media.cache import cache_bytes
 from mmhandlers.network.encoder_decoder import EncoderDecoder
@@ -28,7 +28,6 @@ from mmhandlers.settings import MB, Lever, Settings
 logger = logging.getLogger(__name__)
 
 CPU_SEATS = 12  # a step reads each window's keys, so more gain nothing
-CPU_BATCH_BYTES = 2_000 * MB
 GPU_WINDOWS_A_CALL = 8  # of the encoder
 CACHED_PER_SEAT = 4  # encoded windows; one is asked for again soon, or never
 GRAPH_WIDTHS = (128, 256)  # tokens, beside the whole context
@@ -80,12 +79,9 @@ def _turn_on_levers(runner: RowRunner, settings: Settings, seats: int) -> None:
         levers["cuda_graphs"] = _record_graphs
     on = []
     for lever in (each for each in levers if each not in settings.disabled_levers):
-        before, way_out = vars(runner).copy(), f"MMHANDLERS_DISABLED_LEVERS={lever}"
-        turn_on = partial(levers[lever], runner, seats)
-        if passes(f"The lever {lever}", turn_on, runner.model.network, way_out):
+        if try_lever(lever, partial(levers[lever], runner, seats), runner):
             on.append(lever)
-        else:
-            runner.__dict__ = before | {"rows": []}
+        runner.rows.clear()  # of a check that failed halfway
     off = [lever for lever in ("batched_sampler", "cuda_graphs") if lever not in on]
     logger.info(
         "GPU levers on: %s. Off: %s. The KV cache holds %d windows in %s MB.",
@@ -118,9 +114,9 @@ def _record_graphs(runner: RowRunner, seats: int) -> None:
 def _check(runner: RowRunner) -> None:
     """Compare the decoder's steps with those of transformers' own."""
     model, count = runner.model, min(len(PROBE_LENGTHS), runner.queries.shape[0])
-    is_quantized = getattr(model.network, "is_quantized", False)
-    tolerance = LOOSE_WHEN_QUANTISED if is_quantized else LOOSE[model.network.dtype]
-    compare(_probe(runner, count), _probe(SerialRunner(model, 0), count), tolerance, "its output")
+    compare(
+        _probe(runner, count), _probe(SerialRunner(model, 0), count), loose_tolerance(model), "its output"
+    )
 
 
 def _probe(runner: SpeechRunner, count: int) -> torch.Tensor:

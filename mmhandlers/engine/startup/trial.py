@@ -5,7 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 from mmhandlers.engine.faults import DeviceLost, check_devices
+from mmhandlers.engine.model_runner import ModelRunner
 from mmhandlers.errors import StartupError
+from mmhandlers.settings import Lever
 
 logger = logging.getLogger(__name__)
 
@@ -29,3 +31,12 @@ def passes(name: str, check: Callable[[], None], network: Any, way_out: str) -> 
             f"{name} broke the GPU's context in its start-up check ({lost}). Set {way_out}."
         ) from None
     return True
+
+
+def try_lever(lever: Lever, turn_on: Callable[[], None], runner: ModelRunner) -> bool:
+    """Turn a lever on. If it fails its check, the runner gets its attributes back."""
+    before, way_out = vars(runner).copy(), f"MMHANDLERS_DISABLED_LEVERS={lever}"
+    if passes(f"The lever {lever}", turn_on, runner.model.network, way_out):
+        return True
+    runner.__dict__ = before
+    return False

@@ -2,10 +2,12 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import ArrayLike
 
 from mmhandlers.media.parts import Audio
 from mmhandlers.media.spool import page_out
@@ -84,6 +86,12 @@ def between(spans: Sequence[Span], bounds: Span) -> list[Span]:
 
 def seconds_of(spans: Iterable[Span]) -> float:
     return sum(span.seconds for span in spans)
+
+
+def on_the_clock(spans: Sequence[Span], times: ArrayLike) -> list[float]:
+    """Turn seconds into the spans, heard one straight after another, into the recording's own time."""
+    offsets = [0, *accumulate(span.seconds for span in spans)]
+    return np.interp(np.asarray(times), np.repeat(offsets, 2)[1:-1], np.ravel(spans)).tolist()
 
 
 def _believed(phrases: list[Span], chances: np.ndarray, loudness: np.ndarray) -> Iterator[Span]:

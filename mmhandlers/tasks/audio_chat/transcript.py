@@ -5,12 +5,12 @@ import unicodedata
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate, groupby, pairwise
+from itertools import groupby, pairwise
 
 import numpy as np
 
 from mmhandlers.processing.jobs import Generation, TimedToken, Transcription
-from mmhandlers.tasks.audio_chat.speech import Span, joined, seconds_of, within
+from mmhandlers.tasks.audio_chat.speech import Span, joined, on_the_clock, seconds_of, within
 from mmhandlers.tasks.audio_chat.windows import Window
 
 # Thai, Lao, Tibetan, Burmese, Khmer, kana and Han, which have no spaces between words.
@@ -184,7 +184,7 @@ def _opens_a_word(text: str, before: str) -> bool:
 
 def _placed(words: list[Word], window: Window) -> list[Word]:
     """Put words on the recording's clock. One that reaches over a pause keeps its longer side."""
-    times = window.on_the_clock([time for word in words for time in (word.start, word.end)])
+    times = on_the_clock(window.pieces, [time for word in words for time in (word.start, word.end)])
     phrases, placed = joined(window.spoken, INSIDE_A_WORD), list[Word]()
     for word, span in zip(words, map(Span, times[::2], times[1::2]), strict=True):
         start, end = max(within(phrases, span), key=lambda each: each.seconds, default=span)
@@ -195,9 +195,8 @@ def _placed(words: list[Word], window: Window) -> list[Word]:
 def _spread(words: list[Word], window: Window) -> list[Word]:
     """Estimate times, by sharing the speech among the letters."""
     letters = np.cumsum([0, *(len(word.text) for word in words)])
-    offsets = np.repeat([0, *accumulate(span.seconds for span in window.spoken)], 2)[1:-1]
     shares = letters / max(letters[-1], 1) * seconds_of(window.spoken)
-    times = np.interp(shares, offsets, np.ravel(window.spoken)).tolist()
+    times = on_the_clock(window.spoken, shares)
     return [
         replace(word, start=start, end=end) for word, (start, end) in zip(words, pairwise(times), strict=True)
     ]

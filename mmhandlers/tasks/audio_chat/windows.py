@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
 
 import numpy as np
 
@@ -39,12 +38,6 @@ class Window:
         samples = np.concatenate([_stretch(self.recording, piece).samples for piece in self.pieces])
         page_out(self.recording.samples)
         return replace(self.recording, samples=samples, start=self.pieces[0].start)
-
-    def on_the_clock(self, times: Sequence[float]) -> list[float]:
-        """Turn seconds into the window into seconds on the recording's clock."""
-        pieces = self.pieces
-        offsets = [0, *accumulate(piece.seconds for piece in pieces)]
-        return np.interp(times, np.repeat(offsets, 2)[1:-1], np.ravel(pieces)).tolist()
 
     def part(self, bounds: Span) -> "Window":
         speech = None if self.speech is None else tuple(within(self.speech, bounds))

@@ -40,7 +40,7 @@ def find_header(rows: Sequence[Line], columns: Columns) -> Line | None:
     """Find the first row that names the columns, unless it looks like data under some other header."""
     widest = 0
     for index, (number, cells) in enumerate(rows):
-        names = {field_name(cell[:200]) for cell in cells} - {""}
+        names = _names_in(cells)
         if columns.is_header(names) and not (
             columns.named and _is_outgrown(cells, rows[index + 1 :], columns)
         ):
@@ -51,10 +51,14 @@ def find_header(rows: Sequence[Line], columns: Columns) -> Line | None:
     return None
 
 
+def _names_in(cells: Sequence[str]) -> set[str]:
+    return {field_name(cell[:200]) for cell in cells} - {""}
+
+
 def _is_outgrown(cells: Sequence[str], below: Sequence[Line], columns: Columns) -> bool:
     """Tell a label such as "Title: Spring" by a later row that names the columns too, and is wider."""
     width = max(index for index, cell in enumerate(cells, start=1) if cell.strip())
-    later = ({field_name(cell[:200]) for cell in line[1]} - {""} for line in below)
+    later = (_names_in(line[1]) for line in below)
     return any(len(names) > width and columns.is_header(names) for names in later)
 
 
@@ -62,7 +66,7 @@ def no_header(rows: Sequence[Line], columns: Columns, unit: str) -> InputError:
     """Say what is missing from the row that is most like a header."""
 
     def likeness(line: Line) -> tuple[int, int]:
-        names = {field_name(cell[:200]) for cell in line[1]} - {""}
+        names = _names_in(line[1])
         return len(names & columns.named.keys()), len(names)
 
     number, cells = max(rows, key=likeness, default=(1, []))
